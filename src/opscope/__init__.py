@@ -1,0 +1,42 @@
+"""Profile, port and benchmark PyTorch code on any device.
+
+Names load on first use, so importing this package imports neither torch nor numpy.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from opscope.model.version import VERSION as __version__  # noqa: N811
+
+if TYPE_CHECKING:
+    from opscope.model.errors import OpscopeError as OpscopeError
+    from opscope.model.report import Finding as Finding
+    from opscope.model.report import Report as Report
+    from opscope.model.report import Table as Table
+
+_HOMES = {
+    "Finding": "opscope.model.report",
+    "OpscopeError": "opscope.model.errors",
+    "Report": "opscope.model.report",
+    "Table": "opscope.model.report",
+}
+_NEED_TORCH = ("torch", "opscope.bench", "opscope.capture", "opscope.devices", "opscope.pruning")
+
+__all__ = ["__version__", *_HOMES]
+
+
+def __getattr__(name: str) -> Any:
+    home = "opscope.pruning" if name == "pruning" else _HOMES.get(name)
+    if home is None:
+        raise AttributeError(f"module 'opscope' has no attribute {name!r}")
+    if home.startswith(_NEED_TORCH):
+        from opscope.model.errors import require
+
+        require("torch", f"opscope.{name}")
+    module = importlib.import_module(home)
+    globals()[name] = module if name == "pruning" else getattr(module, name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,1 @@
+"""Trace -> Report, one module per question."""

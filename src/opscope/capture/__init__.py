@@ -1,0 +1,1 @@
+"""Recording: profile(), launching scripts, finding steps and labelling modules."""

@@ -1,0 +1,4 @@
+"""Arguments in, exit status out.
+
+Each command is the module of its name, with ``configure(parser)`` and ``execute(args)``.
+"""

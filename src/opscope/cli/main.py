@@ -1,0 +1,80 @@
+"""The entry point: choose the command, import only that, and turn faults into exit statuses."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Collection, Sequence
+
+from opscope.model.errors import OpscopeError
+from opscope.model.version import VERSION
+
+COMMANDS = {
+    "run": "Profile an unmodified script, module or command",
+    "demo": "Profile a bundled ResNet-18 on the best device here",
+    "summary": "One screen: where a step goes, and what to change",
+    "ops": "Time and memory by operator and kernel",
+    "modules": "Forward and backward time by module",
+    "lines": "Time by line of your own source",
+    "memory": "Peak memory, and what was alive then",
+    "idle": "When each device waited, and for what",
+    "flops": "Arithmetic done and rates achieved, by shape",
+    "diff": "Whether a change made it faster, and why",
+    "ranks": "Which rank holds the others up",
+    "report": "Write one offline HTML page",
+    "export": "Write a trace in another tool's format",
+    "check": "Rehearse a script for a device that this machine lacks",
+    "bench": "Time a built-in suite or your own cases",
+    "devices": "List the devices here, and why others are missing",
+}
+
+BAD_INPUT = 2
+# What a shell reports for a process that these signals ended.
+INTERRUPTED = 130
+PIPE_CLOSED = 141
+
+
+def build_parser(configured: Collection[str] = COMMANDS) -> argparse.ArgumentParser:
+    """The parser, with the options of the ``configured`` commands only."""
+    parser = argparse.ArgumentParser(
+        prog="opscope",
+        description="Profile, port and benchmark PyTorch code on any device.",
+        epilog="Start with: opscope run train.py",
+    )
+    parser.add_argument("--version", action="version", version=f"opscope {VERSION}")
+    commands = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
+    for name, purpose in COMMANDS.items():
+        # An abbreviation that works today would break when a later flag shares its prefix.
+        command = commands.add_parser(
+            name, help=purpose, description=f"{purpose}.", allow_abbrev=False
+        )
+        if name in configured:
+            module = importlib.import_module(f"opscope.cli.{name}")
+            module.configure(command)
+            command.set_defaults(execute=module.execute)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status."""
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    try:
+        parser = build_parser(arguments[:1])
+        if not arguments:
+            parser.print_help(sys.stderr)
+            return BAD_INPUT
+        args = parser.parse_args(arguments)
+        status: int = args.execute(args)
+        sys.stdout.flush()
+    except OpscopeError as error:
+        from opscope.cli.output import print_error
+
+        print_error(str(error))
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:
+        # Python flushes stdout once more at exit, and would complain of the same pipe.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return PIPE_CLOSED
+    return status

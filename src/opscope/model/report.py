@@ -1,0 +1,183 @@
+"""The answer to one question: totals, tables, findings and warnings."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from opscope.model.errors import require
+from opscope.model.units import Unit
+
+JSON_SCHEMA = 1
+
+
+@dataclass(frozen=True)
+class Column:
+    """One figure, declared once for every format and for the manual.
+
+    Formats for people leave out a column or total that is None throughout; JSON keeps it.
+    """
+
+    key: str
+    title: str
+    unit: Unit
+    meaning: str
+    #: On a narrow terminal the highest numbers go first; 0 always stays.
+    drop_order: int = 0
+    #: Kept in JSON and CSV, but left out of the formats for people.
+    data_only: bool = False
+    #: Show a plus sign on positive values, as changes need.
+    signed: bool = False
+
+    def for_device(self, device_label: str | None) -> Column:
+        """Fill in ``{device}`` in the title with a name such as CUDA."""
+        return replace(self, title=self.title.format(device=device_label or "Device"))
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A warning: something was repaired, skipped or is not known."""
+
+    code: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something worth changing, with an upper bound on the time that it could save."""
+
+    code: str
+    message: str
+    advice: str
+    at_stake_us: float | None = None
+    file: str | None = None
+    line: int | None = None
+    #: The command whose report shows the evidence, such as ``idle``.
+    evidence: str | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Table:
+    """Rows of plain Python values, held by column. None means unknown."""
+
+    name: str
+    title: str
+    columns: Sequence[Column]
+    #: One list per column key.
+    values: Mapping[str, Sequence[Any]]
+    #: Rows that formats for people show when no limit is given; None shows all.
+    default_limit: int | None = 20
+    #: The key of a column of depths by which the first column is indented, for a tree.
+    indent_by: str | None = None
+    #: Kept in JSON and CSV and for charts, but not printed as a table.
+    data_only: bool = False
+
+    @classmethod
+    def from_rows(
+        cls,
+        name: str,
+        title: str,
+        columns: Sequence[Column],
+        rows: Iterable[Mapping[str, Any]],
+        **options: Any,
+    ) -> Table:
+        """Build a table from one mapping per row; an absent key is None."""
+        listed = list(rows)
+        values = {column.key: [row.get(column.key) for row in listed] for column in columns}
+        return cls(name, title, columns, values, **options)
+
+    def __len__(self) -> int:
+        return len(self.values[self.columns[0].key])
+
+    @property
+    def rows(self) -> list[dict[str, Any]]:
+        """One dict per row, keyed as in the JSON output."""
+        keys = [column.key for column in self.columns]
+        cells = zip(*(self.values[key] for key in keys), strict=True)
+        return [dict(zip(keys, row, strict=True)) for row in cells]
+
+    def head(self, limit: int | None) -> Table:
+        """The first ``limit`` rows, or all of them for None."""
+        if limit is None or limit >= len(self):
+            return self
+        return replace(self, values={key: cells[:limit] for key, cells in self.values.items()})
+
+    def to_pandas(self) -> Any:
+        """The table as a pandas DataFrame."""
+        return require("pandas", "Table.to_pandas()").DataFrame(self._lists())
+
+    def to_polars(self) -> Any:
+        """The table as a polars DataFrame."""
+        return require("polars", "Table.to_polars()").DataFrame(self._lists(), strict=False)
+
+    def _lists(self) -> dict[str, list[Any]]:
+        return {column.key: list(self.values[column.key]) for column in self.columns}
+
+    def __repr__(self) -> str:
+        return repr(Report(self.title, tables=[replace(self, data_only=False)]))
+
+    def _repr_html_(self) -> str:
+        return Report(self.title, tables=[replace(self, data_only=False)])._repr_html_()
+
+
+class Report:
+    """What an analysis returns. It prints as text and displays as tables in a notebook.
+
+    Attributes:
+        totals: Figures for the whole, by JSON key.
+        tables: Each :class:`Table`, by name.
+        findings: What is worth changing, most time at stake first.
+        warnings: What was repaired, skipped or is not known.
+        notes: Plain statements of what the report covers.
+    """
+
+    def __init__(
+        self,
+        title: str,
+        *,
+        totals: Mapping[Column, Any] | None = None,
+        tables: Iterable[Table] = (),
+        findings: Iterable[Finding] = (),
+        warnings: Iterable[Notice] = (),
+        notes: Iterable[str] = (),
+    ) -> None:
+        self.title = title
+        self.total_columns = list(totals or ())
+        self.totals = {column.key: value for column, value in (totals or {}).items()}
+        self.tables = {table.name: table for table in tables}
+        self.findings = list(findings)
+        self.warnings = list(dict.fromkeys(warnings))
+        self.notes = list(notes)
+
+    def to_dict(self, limit: int | None = None) -> dict[str, Any]:
+        """The JSON form, with at most ``limit`` rows in each table."""
+        return {
+            "schema": JSON_SCHEMA,
+            "totals": dict(self.totals),
+            "tables": {name: table.head(limit).rows for name, table in self.tables.items()},
+            "findings": [asdict(finding) for finding in self.findings],
+            "warnings": [asdict(warning) for warning in self.warnings],
+            "notes": list(self.notes),
+        }
+
+    def render(
+        self,
+        format: str = "text",
+        *,
+        limit: int | None = None,
+        width: int | None = None,
+        full_names: bool = False,
+    ) -> str:
+        """Write the report as ``text``, ``markdown``, ``rst``, ``csv``, ``json`` or ``html``."""
+        from opscope.render.formats import render
+
+        return render(self, format, limit=limit, width=width, full_names=full_names)
+
+    def __repr__(self) -> str:
+        return self.render()
+
+    def _repr_html_(self) -> str:
+        from opscope.render.formats import render_for_notebook
+
+        return render_for_notebook(self)

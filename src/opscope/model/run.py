@@ -1,0 +1,80 @@
+"""``run.json``: what a run folder says about the traces in it.
+
+This is a stored format. Fields may be added with defaults; any other change needs a new
+``RUN_FORMAT`` and a migration in ``read_run``.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from opscope.model.errors import TraceError
+from opscope.model.report import Notice
+
+RUN_FILE = "run.json"
+RUN_FORMAT = 1
+
+
+class StepTime(msgspec.Struct, array_like=True):
+    """The wall time of one step, without the time that opscope took between steps."""
+
+    number: int
+    wall_ns: int
+    #: ``warmup`` (the first steps, or the profiler warming up), ``recorded`` or ``unprofiled``.
+    phase: str
+
+
+class ProcessRecord(msgspec.Struct, kw_only=True):
+    """One process that trained or ran a model."""
+
+    pid: int
+    rank: int | None = None
+    world_size: int | None = None
+    python_version: str = ""
+    torch_version: str = ""
+    #: As torch spells it, such as ``cuda:0``.
+    device: str = "cpu"
+    device_name: str | None = None
+    threads: int | None = None
+    #: The boundary between steps, or None where none was found.
+    step_on: str | None = None
+    #: File names within the folder, one per recorded window.
+    traces: list[str] = []
+    steps: list[StepTime] = []
+    warnings: list[Notice] = []
+
+
+class RunRecord(msgspec.Struct, kw_only=True):
+    """One ``opscope run``."""
+
+    format: int = RUN_FORMAT
+    opscope_version: str = ""
+    started: str = ""
+    command: list[str] = []
+    directory: str = ""
+    options: dict[str, Any] = {}
+    #: None while the command runs.
+    exit_status: int | None = None
+    processes: list[ProcessRecord] = []
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+def read_run(folder: Path) -> RunRecord | None:
+    """The folder's record, or None where it is not one of our run folders."""
+    path = folder / RUN_FILE
+    if not path.is_file():
+        return None
+    try:
+        content = path.read_bytes()
+        version = msgspec.json.decode(content, type=_Versioned).format
+        if version <= RUN_FORMAT:
+            return msgspec.json.decode(content, type=RunRecord)
+    except (OSError, ValueError, msgspec.DecodeError) as error:
+        raise TraceError(f"{path} cannot be read as a run record ({error}).") from error
+    raise TraceError(f"{path} has format {version}, from a newer opscope. Upgrade to read it.")

@@ -1,0 +1,1 @@
+"""Pruned embedding lookups for any device."""

@@ -1,0 +1,1 @@
+"""Bytes -> Trace: decompression, chunking, repair and vendor dialects."""

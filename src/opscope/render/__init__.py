@@ -1,0 +1,1 @@
+"""Report -> text, Markdown, reStructuredText, CSV, JSON and HTML."""
