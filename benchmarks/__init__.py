@@ -1,0 +1,1 @@
+"""Speed targets, each measured beside its peer. Run them with ``make bench``."""
