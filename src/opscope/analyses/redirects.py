@@ -1,0 +1,69 @@
+"""The calls that retargeting redirected, and where their meaning changed."""
+
+from collections.abc import Iterable
+
+import msgspec
+
+from opscope.model.redirects import Redirect
+from opscope.model.report import Column, Notice, Table
+from opscope.model.units import Unit
+
+CALL = Column("call", "Call", Unit.NAME, "The call that named another device.")
+FILE = Column("file", "File", Unit.PATH, "The innermost file of yours that led to the call.")
+LINE = Column("line", "Line", Unit.INDEX, "The line in that file.")
+COUNT = Column("count", "Count", Unit.COUNT, "Times it was redirected, over all processes.")
+MEANING = Column(
+    "meaning",
+    "Meaning",
+    Unit.TEXT,
+    "same; changed, if it ran but means something else on the target; or unsupported, "
+    "if it has no equivalent there and raised an error.",
+)
+NOTE = Column("note", "Note", Unit.TEXT, "How the meaning changed.", data_only=True)
+VIA = Column(
+    "via", "Via", Unit.PATH, "The library line that made the call for yours.", drop_order=1
+)
+
+_GRAVEST_FIRST = {"unsupported": 0, "changed": 1}
+
+
+def merge_redirects(redirects: Iterable[Redirect]) -> list[Redirect]:
+    """Add up the same redirect from several processes; those that changed meaning come first."""
+    merged: dict[tuple[object, ...], Redirect] = {}
+    for each in redirects:
+        key = (each.call, each.file, each.line, each.meaning, each.note)
+        first = merged.setdefault(key, msgspec.structs.replace(each, count=0))
+        first.count += each.count
+    return sorted(
+        merged.values(),
+        key=lambda r: (_GRAVEST_FIRST.get(r.meaning, 2), r.file or "", r.line or 0, r.call),
+    )
+
+
+def redirect_table(redirects: Iterable[Redirect]) -> Table:
+    """One row for each redirected call and line. Its notes are in ``redirect_warnings``."""
+    return Table.from_rows(
+        "redirects",
+        "Redirected calls",
+        [CALL, FILE, LINE, COUNT, MEANING, NOTE, VIA],
+        map(msgspec.structs.asdict, merge_redirects(redirects)),
+        default_limit=None,
+    )
+
+
+def redirect_warnings(redirects: Iterable[Redirect]) -> list[Notice]:
+    """One warning for each way in which meaning changed, with the lines where it did."""
+    places: dict[tuple[str, str], list[str]] = {}
+    for each in merge_redirects(redirects):
+        if each.meaning != "same":
+            where = f" at {each.file}:{each.line}" if each.file else ""
+            places.setdefault((each.meaning, each.note or ""), []).append(each.call + where)
+    return [
+        Notice(f"retarget_{meaning}", f"{_some_of(calls)}: {note}")
+        for (meaning, note), calls in places.items()
+    ]
+
+
+def _some_of(calls: list[str], shown: int = 3) -> str:
+    more = f" and {len(calls) - shown} more" if len(calls) > shown else ""
+    return ", ".join(calls[:shown]) + more
