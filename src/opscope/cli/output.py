@@ -1,25 +1,217 @@
 """The flags that every report takes, and printing a report by them."""
 
 import argparse
+import os
+import stat
 import sys
+from collections.abc import Iterable
+from pathlib import Path
 from typing import TextIO
 
-from opscope.model.report import Report
+from opscope.model.errors import OpscopeError
+from opscope.model.files import atomic_path
+from opscope.model.report import Notice, Report
+from opscope.render.cells import ELLIPSIS, visible
+from opscope.render.formats import FORMATS, render
+from opscope.render.text import render_text, terminal_width
+from opscope.render.text_table import RULE
+
+_FORMAT_BY_EXTENSION = {
+    ".md": "markdown",
+    ".markdown": "markdown",
+    ".rst": "rst",
+    ".csv": "csv",
+    ".json": "json",
+    ".html": "html",
+    ".htm": "html",
+}
+_STANDARD_OUTPUT = (Path("-"), Path("/dev/stdout"))
+# The arguments that name a command's input, which its output must never replace.
+_INPUT_ARGUMENTS = ("trace", "traces", "paths", "base", "new", "script")
 
 
 def add_report_options(parser: argparse.ArgumentParser) -> None:
-    """Add ``--format``, ``--limit``, ``-o`` and ``--full-names``."""
-    parser.add_argument("--format", default="text")
-    parser.add_argument("--limit", type=int)
-    parser.add_argument("-o", "--output")
-    parser.add_argument("--full-names", action="store_true")
+    """Add ``--format``, ``--limit``, ``--table``, ``--full-names`` and ``-o``."""
+    group = parser.add_argument_group("report")
+    group.add_argument(
+        "--format",
+        choices=FORMATS,
+        help="how to write the report (default: by the extension of -o, else text)",
+    )
+    group.add_argument(
+        "--limit",
+        type=_row_limit,
+        metavar="N",
+        help="rows of each table, or 'all' (default: the first rows; all in CSV, JSON and HTML)",
+    )
+    group.add_argument(
+        "--table",
+        metavar="NAME",
+        help="write only the table of this name in the JSON report, or 'totals' or 'findings'",
+    )
+    group.add_argument("--full-names", action="store_true", help="never shorten a name to fit")
+    group.add_argument(
+        "-o", "--output", type=output_path, metavar="FILE", help="write the report to this file"
+    )
+
+
+def _row_limit(text: str) -> int:
+    if text == "all":
+        return sys.maxsize
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a number of rows or 'all', not {text!r}")
+    return int(text)
+
+
+def output_path(text: str) -> Path:
+    """An argparse type that refuses, before any work is done, a file that cannot be written."""
+    path = Path(text)
+    try:
+        if text.endswith(("/", os.sep)) or path.is_dir():
+            problem = "it names a folder. Give a file name"
+        elif path in _STANDARD_OUTPUT or _is_stream(path):
+            return path
+        elif not (folder := Path(os.path.realpath(path)).parent).is_dir():
+            problem = f"there is no folder {folder}. Create it, or choose another"
+        elif not os.access(folder, os.W_OK) or (path.exists() and not os.access(path, os.W_OK)):
+            problem = "permission denied. Choose another place"
+        else:
+            return path
+    except OSError as error:
+        problem = f"{error.strerror}. Choose another name"
+    raise OpscopeError(f"Cannot write {text}: {problem}.")
+
+
+def output_format(args: argparse.Namespace) -> str:
+    """``--format``, else what the extension of ``-o`` implies, else text."""
+    extension = Path(args.output).suffix.lower() if args.output else ""
+    return str(args.format or _FORMAT_BY_EXTENSION.get(extension, "text"))
 
 
 def emit(report: Report, args: argparse.Namespace, stream: TextIO | None = None) -> None:
     """Print the report on ``stream`` (stdout), or write it to ``-o``; warnings go to stderr."""
-    print(report.render(args.format, limit=args.limit), file=stream or sys.stdout)
+    if args.table is not None:
+        report = report.only(args.table)
+    format = output_format(args)
+    path = Path(args.output) if args.output else None
+    if path in _STANDARD_OUTPUT:
+        path, stream = None, sys.stdout
+    stream = stream or sys.stdout
+    if format == "text":
+        content = render_text(
+            report,
+            limit=args.limit,
+            width=None if path else terminal_width(stream),
+            full_names=args.full_names,
+            styled=not path and _shows_styles(stream),
+            # A file is read later, when what stderr showed is gone.
+            with_warnings=path is not None,
+        )
+    else:
+        content = render(report, format, limit=args.limit, full_names=args.full_names)
+    if path:
+        refuse_to_replace_input(path, args)
+        write_file(path, content + "\n")
+    elif format == "text":
+        _print(content, stream)
+    else:
+        _print_utf8(content + "\n", stream)
+    print_warnings(report.warnings)
+
+
+def refuse_to_replace_input(path: Path, args: argparse.Namespace) -> None:
+    """Raise if ``path`` is a file that the command reads."""
+    if not path.is_file():
+        return
+    for name in _INPUT_ARGUMENTS:
+        given = getattr(args, name, None)
+        for source in given if isinstance(given, list) else [given]:
+            if isinstance(source, str | Path) and Path(source).is_file() and path.samefile(source):
+                raise OpscopeError(f"{path} is this command's input. Give -o another name.")
+
+
+def write_file(path: Path, content: str) -> None:
+    """Replace a file in one step, so that a failure leaves the old one whole."""
+    if path in _STANDARD_OUTPUT:
+        _print_utf8(content, sys.stdout)
+        return
+    data = content.encode(errors="backslashreplace")
+    try:
+        if _is_stream(path):
+            with path.open("ab") as file:
+                file.write(data)
+            return
+        target = Path(os.path.realpath(path))
+        with atomic_path(target) as partial:
+            partial.write_bytes(data)
+            if target.exists():
+                partial.chmod(stat.S_IMODE(target.stat().st_mode))
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise OpscopeError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def _is_stream(path: Path) -> bool:
+    """Whether the path is a pipe, device or open descriptor, which a rename would destroy."""
+    if path.as_posix().startswith(("/dev/fd/", "/dev/stderr", "/proc/self/fd/")):
+        return True
+    return path.exists() and not path.is_file()
+
+
+def print_warnings(warnings: Iterable[Notice]) -> None:
+    """Print each warning on stderr."""
+    for warning in warnings:
+        _complain("warning", "33", warning.message)
 
 
 def print_error(message: str) -> None:
     """Print one error on stderr."""
-    print(f"opscope: error: {message}", file=sys.stderr)
+    _complain("error", "31", message)
+
+
+def _complain(severity: str, colour: str, message: str) -> None:
+    label = f"\x1b[1;{colour}m{severity}:\x1b[0m" if _shows_styles(sys.stderr) else f"{severity}:"
+    # Further lines are indented, so that a name cannot pass for a message of its own.
+    text = visible(message, keep="\n").replace("\n", "\n  ")
+    _print(f"opscope: {label} {text}", sys.stderr)
+
+
+def _shows_styles(stream: TextIO) -> bool:
+    if os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb" or not stream.isatty():
+        return False
+    # The old Windows console prints escapes instead of obeying them.
+    return os.name != "nt" or "WT_SESSION" in os.environ
+
+
+def _print(text: str, stream: TextIO) -> None:
+    """Print for a person, in whatever the stream can encode."""
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    try:
+        text.encode(encoding)
+    except UnicodeEncodeError:
+        text = text.replace(RULE, "-").replace(ELLIPSIS, "~")
+        text = text.encode(encoding, "backslashreplace").decode(encoding)
+    _send(text + "\n", stream)
+
+
+def _print_utf8(text: str, stream: TextIO) -> None:
+    """Print a document, which is UTF-8 whatever the locale."""
+    if text.isascii() or not hasattr(stream, "buffer"):
+        _send(text, stream)
+    else:
+        _send(text.encode(errors="backslashreplace"), stream)
+
+
+def _send(content: str | bytes, stream: TextIO) -> None:
+    try:
+        if isinstance(content, str):
+            stream.write(content)
+        else:
+            stream.flush()
+            stream.buffer.write(content)
+        stream.flush()
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise OpscopeError(f"Cannot write the report: {error.strerror or error}.") from error

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from opscope.model.errors import require
+from opscope.model.errors import UsageError, require
 from opscope.model.units import Unit
 
 JSON_SCHEMA = 1
@@ -57,6 +57,16 @@ class Finding:
     evidence: str | None = None
 
 
+_FINDING_COLUMNS = (
+    Column("code", "Code", Unit.TEXT, "The kind of finding."),
+    Column("message", "Finding", Unit.TEXT, "What was seen."),
+    Column("advice", "Advice", Unit.TEXT, "What to change."),
+    Column("at_stake_us", "At stake", Unit.MICROSECONDS, "The most time that it could save."),
+    Column("file", "File", Unit.PATH, "The source file responsible."),
+    Column("line", "Line", Unit.INDEX, "The line in that file."),
+)
+
+
 @dataclass(frozen=True, repr=False)
 class Table:
     """Rows of plain Python values, held by column. None means unknown."""
@@ -88,7 +98,7 @@ class Table:
         return cls(name, title, columns, values, **options)
 
     def __len__(self) -> int:
-        return len(self.values[self.columns[0].key])
+        return len(self.values[self.columns[0].key]) if self.columns else 0
 
     @property
     def rows(self) -> list[dict[str, Any]]:
@@ -149,6 +159,22 @@ class Report:
         self.findings = list(findings)
         self.warnings = list(dict.fromkeys(warnings))
         self.notes = list(notes)
+
+    def table(self, name: str) -> Table:
+        """The table of this name; ``totals`` and ``findings`` give those as tables."""
+        if name in self.tables:
+            return self.tables[name]
+        if name == "totals":
+            return Table.from_rows(name, "Totals", self.total_columns, [self.totals])
+        if name == "findings":
+            return Table.from_rows(name, "Findings", _FINDING_COLUMNS, map(asdict, self.findings))
+        names = ", ".join(dict.fromkeys([*self.tables, "totals", "findings"]))
+        raise UsageError(f"This report has no table {name!r}. Choose from: {names}.")
+
+    def only(self, name: str) -> Report:
+        """A report of one table, with the same warnings."""
+        table = replace(self.table(name), data_only=False)
+        return Report(self.title, tables=[table], warnings=self.warnings)
 
     def to_dict(self, limit: int | None = None) -> dict[str, Any]:
         """The JSON form, with at most ``limit`` rows in each table."""

@@ -1,0 +1,52 @@
+"""Choosing a renderer. Each is imported on use, since start-up time counts."""
+
+from opscope.model.errors import UsageError
+from opscope.model.report import Report
+
+FORMATS = ("text", "markdown", "rst", "csv", "json", "html")
+
+
+def render(
+    report: Report,
+    format: str = "text",
+    *,
+    limit: int | None = None,
+    width: int | None = None,
+    full_names: bool = False,
+) -> str:
+    """Write a report in one of ``FORMATS``, without a final newline.
+
+    Args:
+        report: What to write.
+        format: The name of the format.
+        limit: The most rows of each table. By default, text, Markdown and reStructuredText show
+            the first rows and the other formats all.
+        width: The terminal cells that text may take; by default, those of standard output.
+        full_names: Never shorten a name.
+    """
+    if limit is not None and limit < 0:
+        raise UsageError(f"limit is a number of rows, so it cannot be {limit}.")
+    if format == "text":
+        from opscope.render.text import render_text, terminal_width
+
+        width = width or terminal_width()
+        return render_text(report, limit=limit, width=width, full_names=full_names)
+    if format in ("markdown", "rst"):
+        from opscope.render.markup import Markdown, RestructuredText
+
+        language = Markdown() if format == "markdown" else RestructuredText()
+        return language.render(report, limit=limit, full_names=full_names)
+    if format in ("csv", "json"):
+        from opscope.render.data import render_csv, render_json
+
+        return (render_csv if format == "csv" else render_json)(report, limit)
+    if format == "html":
+        return render_for_notebook(report)
+    raise UsageError(f"There is no format {format!r}. Choose from: {', '.join(FORMATS)}.")
+
+
+def render_for_notebook(report: Report) -> str:
+    """Write a report as an HTML fragment without scripts."""
+    from opscope.render.notebook import render_fragment
+
+    return render_fragment(report)

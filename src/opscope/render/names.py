@@ -1,0 +1,145 @@
+"""Shortening names, paths and code so that what identifies them survives.
+
+A C++ kernel's name is mostly plumbing. In ``void at::native::vectorized_elementwise_kernel<4,
+at::native::AddFunctor<float>, ...>(int, ...)`` the word that matters is ``AddFunctor``, which
+cutting at either end would lose.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from opscope.model.units import Unit
+from opscope.render.cells import ELLIPSIS, cell_width, head_within, tail_within
+
+# Patterns are compiled on first use: most tables have no name to shorten.
+_PLUMBING = (
+    r"\d.*|true|false|const|unsigned|signed|void|char|[Aa]rray|tuple|.*OffsetCalculator"
+    r"|(Load|Store)With(out)?Cast|gpu_(index_)?kernel\w*|[AB]?(Unary|Binary)Functor|ReduceOp"
+    r"|func_wrapper_t|TensorList\w*Metadata|BinaryOp\w*Functor|\w*OpFunctor|OpaqueType|operator"
+)
+_SCALAR_TYPE = r"float\d?|double|int|long|short|bool|_*(nv_|hip_)?([Bb][Ff]loat16|[Hh]alf)(_t)?"
+# Kernels that only launch the functor given to them.
+_LAUNCHER = (
+    r".*elementwise_kernel.*|reduce_kernel|multi_tensor_apply_kernel|Kernel2?|device_kernel"
+    r"|kentry"
+)
+_LONGEST_HINT = 12
+
+
+def shorten_all(texts: Sequence[str], unit: Unit, width: int) -> list[str]:
+    """Fit each text into ``width`` cells, keeping different texts different."""
+    short = {text: shorten(text, unit, width) for text in dict.fromkeys(texts)}
+    alike = defaultdict(list)
+    for text, shortened in short.items():
+        alike[shortened].append(text)
+    taken = set(alike)
+    for group in alike.values():
+        if len(group) > 1:
+            short.update(_tell_apart(group, unit, width, taken))
+    return [short[text] for text in texts]
+
+
+def shorten(text: str, unit: Unit, width: int) -> str:
+    """Fit one text into ``width`` cells."""
+    if cell_width(text) <= width:
+        return text
+    if unit is Unit.PATH:
+        tail = tail_within(text, width - 1)
+        return ELLIPSIS + tail[max(tail.find("/"), 0) :]
+    if unit is Unit.CODE:
+        return head_within(text, width - 1) + ELLIPSIS
+    for form in _shorter_forms(text, width):
+        if cell_width(form) <= width:
+            return form
+        text = form
+    return _cut_middle(text, width)
+
+
+def _cut_middle(text: str, width: int) -> str:
+    if cell_width(text) <= width:
+        return text
+    # A module's path is told by its end, a generated kernel's name by its start.
+    tail = tail_within(text, width * 2 // 3 if text.count(".") > 1 else width // 3)
+    return head_within(text, width - 1 - cell_width(tail)) + ELLIPSIS + tail
+
+
+def _shorter_forms(name: str, width: int) -> Iterator[str]:
+    """Spellings of a name, each giving up more than the one before."""
+    if name.startswith("_Z"):
+        name = _outline_of_mangled(name)
+    elif match := re.fullmatch(r"[\w:]+::(\w+): (.+)", name):
+        # autograd::engine::evaluate_function: AddmmBackward0
+        yield f"{match[1]}: {match[2]}"
+        yield f"{ELLIPSIS}: {re.sub(r'[a-z_]+::', '', match[2])}"
+        return
+    elif not re.match(r"void |[\w:]+[<(]", name):
+        return
+    name = _without_signatures(name)
+    yield name
+    name = re.sub(r"\b\w+::", "", name).replace(" >", ">")
+    yield name
+    function, _, arguments = name.partition("<")
+    words = [w for w in re.findall(r"\w+", arguments) if not re.fullmatch(_PLUMBING, w)]
+    # What is computed says more than the type that it is computed in.
+    words = sorted(dict.fromkeys(words), key=lambda word: bool(re.fullmatch(_SCALAR_TYPE, word)))
+    for count in range(min(len(words), 6), 0, -1):
+        yield f"{function}<{', '.join(words[:count])}>"
+    if words and re.fullmatch(_LAUNCHER, function):
+        family = next((f for f in ("elementwise", "reduce", "multi_tensor") if f in function), "")
+        if family:
+            yield f"{family}<{words[0]}>"
+        yield ELLIPSIS + _cut_middle(words[0], width - 1)
+    else:
+        yield function
+
+
+def _without_signatures(name: str) -> str:
+    """Drop the return type, parameter lists and the lambdas that functors are nested in."""
+    name = name.removeprefix("void ").replace("(anonymous namespace)::", "")
+    count = 1
+    while count:
+        name, count = re.subn(r"\([^()]*\)( const)?", "", name)
+    name = re.sub(r"^std::enable_if<.*?>::type ", "", name)
+    return re.sub(r"::(\{lambda#\d+\}|operator\b)", "", name).partition("(")[0].strip() or name
+
+
+def _outline_of_mangled(name: str) -> str:
+    """The identifiers of an Itanium-mangled name, as ``function<the, others>``."""
+    scope: list[str] = []
+    others: list[str] = []
+    end = 3 if name.startswith("_ZN") else 2
+    token = re.compile(r"L[a-z]n?\d+E|[ST][0-9A-Z]*_|DF16.|([1-9]\d{0,3})")
+    while match := token.search(name, end):
+        in_scope = match.start() == end and not others
+        end = match.end() + int(match[1] or 0)
+        if match[1]:
+            (scope if in_scope else others).append(name[match.end() : end])
+    if not scope:
+        return name
+    types = [word for word in others if not re.fullmatch(r"[a-z]+\d*", word)]
+    return "::".join(scope) + (f"<{', '.join(types)}>" if types else "")
+
+
+def _tell_apart(group: list[str], unit: Unit, width: int, taken: set[str]) -> dict[str, str]:
+    """Mark texts that shorten alike with the first word in which they differ, else a number."""
+    words = [re.findall(r"[^\W_]+", text) for text in group]
+    hints = next((at for at in zip(*words, strict=False) if len(set(at)) > 1), ())
+    if len(set(hints)) < len(group) or max(map(cell_width, hints)) > min(_LONGEST_HINT, width // 4):
+        hints = ()
+    marked = {}
+    number = 0
+    for position, text in enumerate(group):
+        if cell_width(text) <= width:
+            continue
+        candidate = _marked(text, f" [{hints[position]}]", unit, width) if hints else None
+        while candidate is None or candidate in taken:
+            number += 1
+            candidate = _marked(text, f" #{number}", unit, width)
+        taken.add(candidate)
+        marked[text] = candidate
+    return marked
+
+
+def _marked(text: str, mark: str, unit: Unit, width: int) -> str:
+    return shorten(text, unit, max(width - cell_width(mark), 1)) + mark

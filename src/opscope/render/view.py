@@ -1,0 +1,78 @@
+"""What the formats for people show of a report: which tables, columns and rows."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from opscope.model.report import Column, Finding, Report, Table
+from opscope.model.units import counted, spell_time
+from opscope.render.cells import VERBATIM_UNITS, is_known, spell, visible
+from opscope.render.names import shorten_all
+
+NOTHING_TO_SHOW = "Nothing to show."
+#: Where no terminal sets a limit, names are still shortened to this many cells.
+LONGEST_NAME = 100
+_DEEPEST_INDENT = 12
+
+
+class TableView:
+    """The first rows of a table, with the columns that hold something."""
+
+    def __init__(self, table: Table, limit: int | None) -> None:
+        self.title = visible(table.title)
+        self.rows = table.head(table.default_limit if limit is None else limit)
+        self.left_out = len(table) - len(self.rows)
+        self.columns = [
+            column
+            for column in table.columns
+            if not column.data_only
+            and column.key != table.indent_by
+            and any(map(is_known, table.values[column.key]))
+        ]
+        depths = self.rows.values[table.indent_by] if table.indent_by else [0] * len(self.rows)
+        self.depths = [min(depth or 0, _DEEPEST_INDENT) for depth in depths]
+
+    def values(self, column: Column) -> Sequence[Any]:
+        """The raw values of the rows shown."""
+        return self.rows.values[column.key]
+
+    def cells(self, column: Column, longest_name: int | None = None) -> list[str]:
+        """The values as a person reads them."""
+        cells = [spell(value, column) for value in self.values(column)]
+        if longest_name is not None and column.unit in VERBATIM_UNITS:
+            return shorten_all(cells, column.unit, longest_name)
+        return cells
+
+    @property
+    def footnote(self) -> str | None:
+        """Says how many rows were left out, if any were."""
+        if not self.left_out:
+            return None
+        return f"{counted(self.left_out, 'more row')} not shown (--limit all shows every row)."
+
+
+def table_views(report: Report, limit: int | None) -> Iterator[TableView]:
+    """The tables that have something to show."""
+    for table in report.tables.values():
+        if not table.data_only and (view := TableView(table, limit)).columns:
+            yield view
+
+
+def spelled_totals(report: Report) -> list[tuple[str, str]]:
+    """The title and value of each total that is known."""
+    return [
+        (visible(column.title), spell(report.totals[column.key], column))
+        for column in report.total_columns
+        if not column.data_only and is_known(report.totals[column.key])
+    ]
+
+
+def finding_facts(finding: Finding) -> list[str]:
+    """The time at stake, the place and the evidence, as far as they are known."""
+    facts = []
+    if finding.at_stake_us is not None:
+        facts.append(f"Up to {spell_time(finding.at_stake_us)} at stake")
+    if finding.file:
+        facts.append(finding.file if finding.line is None else f"{finding.file}:{finding.line}")
+    if finding.evidence:
+        facts.append(f"see opscope {finding.evidence}")
+    return [visible(fact) for fact in facts]
