@@ -1,0 +1,76 @@
+"""Large traces for the benchmarks, recorded once and kept in ``build/benchmarks``."""
+
+import gzip
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+FOLDER = ROOT / "build" / "benchmarks"
+CORPUS = Path(os.environ.get("OPSCOPE_TRACE_CORPUS", ROOT.parent / "shared" / "traces"))
+STEPS_FOR_A_MILLION_EVENTS = 215
+
+
+def record(path: Path, *, tabulate: bool) -> dict[str, float]:
+    """Train a small transformer under torch's profiler, in a process of its own.
+
+    Returns the seconds that torch took to stop, to export and, with ``tabulate``, to make its
+    own table.
+    """
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    command = [sys.executable, "-m", "benchmarks.workloads", str(path), str(int(tabulate))]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
+    return json.loads(done.stdout)
+
+
+def million_event_trace() -> Path:
+    """A real gzipped CPU trace of about a million events, with shapes, memory and steps."""
+    path = FOLDER / "million.json.gz"
+    if not path.exists():
+        record(path, tabulate=False)
+    return path
+
+
+def _record_here(path: Path, tabulate: bool) -> dict[str, float]:
+    import resource
+
+    import torch
+
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    layer = torch.nn.TransformerEncoderLayer(32, 4, 64, batch_first=True)
+    model = torch.nn.TransformerEncoder(layer, 4, enable_nested_tensor=False)
+    optimizer = torch.optim.AdamW(model.parameters())
+    batch = torch.randn(4, 16, 32)
+    profiler = torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True, profile_memory=True
+    )
+    profiler.start()
+    for step in range(STEPS_FOR_A_MILLION_EVENTS):
+        with torch.profiler.record_function(f"ProfilerStep#{step}"):
+            optimizer.zero_grad()
+            model(batch).square().mean().backward()
+            optimizer.step()
+
+    plain = path.with_suffix("")
+    stages = {"stop": profiler.stop, "export": lambda: profiler.export_chrome_trace(str(plain))}
+    if tabulate:
+        stages["table"] = lambda: (profiler.events(), profiler.key_averages())
+    seconds = {}
+    for name, stage in stages.items():
+        started = time.perf_counter()
+        stage()
+        seconds[name] = time.perf_counter() - started
+    with plain.open("rb") as source, gzip.open(path, "wb", compresslevel=6) as target:
+        shutil.copyfileobj(source, target)
+    return {**seconds, "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000}
+
+
+if __name__ == "__main__":
+    print(json.dumps(_record_here(Path(sys.argv[1]), sys.argv[2] == "1")), flush=True)
+    # Freeing torch's million event objects takes long and measures nothing.
+    os._exit(0)

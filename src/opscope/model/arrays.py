@@ -1,0 +1,54 @@
+"""Column types, and the grouping and joining that every analysis needs."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+#: Indices into a table or an interned list, where -1 means none.
+Rows = NDArray[np.signedinteger[Any]]
+Integers = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+
+def lookup(values: NDArray[Any], rows: Rows, missing: Any = -1) -> NDArray[Any]:
+    """``values[rows]``, with ``missing`` where a row is -1."""
+    return np.append(values, np.array(missing, values.dtype)).take(rows)
+
+
+def sum_by(groups: Rows, values: NDArray[Any], size: int) -> Integers:
+    """The exact integer sum of ``values`` in each of ``size`` groups; group -1 is left out."""
+    # bincount would be shorter, but it adds in floating point.
+    sums = np.zeros(size + 1, np.int64)
+    np.add.at(sums, groups, values.astype(np.int64, copy=False))
+    return sums[:size]
+
+
+def distinct_pairs(first: Rows, second: Rows) -> tuple[Rows, Rows, Rows]:
+    """The distinct (first, second) pairs as two columns, and the number of each row's pair."""
+    width = int(second.max(initial=0)) + 2
+    keys = (first.astype(np.int64) + 1) * width + second + 1
+    pairs, numbers = np.unique(keys, return_inverse=True)
+    return pairs // width - 1, pairs % width - 1, numbers
+
+
+def latest_match(keys: Integers, times: Integers, wanted: Integers, by: Integers) -> Rows:
+    """For each wanted key, the last row with that key up to the time ``by``.
+
+    Where all its rows are later, as skewed clocks allow, the first of them; otherwise -1.
+    """
+    if not len(keys):
+        return np.full(len(wanted), -1, np.int32)
+    order = np.lexsort((times, keys))
+    keys, times = keys[order], times[order]
+    first = np.searchsorted(keys, wanted, "left")
+    stop = np.searchsorted(keys, wanted, "right")
+    low, high = first.copy(), stop.copy()
+    pending = np.flatnonzero(high - low > 1)
+    while len(pending):
+        middle = (low[pending] + high[pending]) // 2
+        in_time = times[middle] <= by[pending]
+        low[pending[in_time]] = middle[in_time]
+        high[pending[~in_time]] = middle[~in_time]
+        pending = pending[high[pending] - low[pending] > 1]
+    return np.where(stop > first, order.take(low, mode="clip"), -1).astype(np.int32)
