@@ -9,6 +9,10 @@ from typing import TYPE_CHECKING, Any
 from opscope.model.version import VERSION as __version__  # noqa: N811
 
 if TYPE_CHECKING:
+    from opscope.devices.choose import best_device as best_device
+    from opscope.devices.default import default_device as default_device
+    from opscope.devices.default import set_default_device as set_default_device
+    from opscope.devices.move import to as to
     from opscope.model.errors import OpscopeError as OpscopeError
     from opscope.model.report import Finding as Finding
     from opscope.model.report import Report as Report
@@ -19,6 +23,10 @@ _HOMES = {
     "OpscopeError": "opscope.model.errors",
     "Report": "opscope.model.report",
     "Table": "opscope.model.report",
+    "best_device": "opscope.devices.choose",
+    "default_device": "opscope.devices.default",
+    "set_default_device": "opscope.devices.default",
+    "to": "opscope.devices.move",
 }
 _NEED_TORCH = ("torch", "opscope.bench", "opscope.capture", "opscope.devices", "opscope.pruning")
 
