@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from opscope.model.errors import UsageError, require
 from opscope.model.units import Unit
@@ -131,6 +131,34 @@ class Table:
         return Report(self.title, tables=[replace(self, data_only=False)])._repr_html_()
 
 
+class Guide(NamedTuple):
+    """A reference line drawn over a chart, in the units of its axes."""
+
+    name: str
+    x: Sequence[float]
+    y: Sequence[float]
+
+
+class Chart(NamedTuple):
+    """A picture of a table, which only HTML shows.
+
+    Each ``y`` column is one series; with ``series``, the one ``y`` column is split by the values
+    of that column. Kinds: ``columns`` (upright, stacked), ``bars`` (lying, stacked, for long
+    labels), ``levels`` (a value that holds until the next ``x``), ``heat`` (a row per ``x``, a
+    column per series) and ``points`` (on logarithmic axes).
+    """
+
+    kind: Literal["columns", "bars", "levels", "heat", "points"]
+    title: str
+    table: Table
+    x: str
+    y: Sequence[str]
+    series: str | None = None
+    #: Further columns to show when the pointer is over a value.
+    details: Sequence[str] = ()
+    guides: Sequence[Guide] = ()
+
+
 class Report:
     """What an analysis returns. It prints as text and displays as tables in a notebook.
 
@@ -140,6 +168,7 @@ class Report:
         findings: What is worth changing, most time at stake first.
         warnings: What was repaired, skipped or is not known.
         notes: Plain statements of what the report covers.
+        charts: What the HTML format draws above the tables.
     """
 
     def __init__(
@@ -151,6 +180,7 @@ class Report:
         findings: Iterable[Finding] = (),
         warnings: Iterable[Notice] = (),
         notes: Iterable[str] = (),
+        charts: Iterable[Chart] = (),
     ) -> None:
         self.title = title
         self.total_columns = list(totals or ())
@@ -159,6 +189,7 @@ class Report:
         self.findings = list(findings)
         self.warnings = list(dict.fromkeys(warnings))
         self.notes = list(notes)
+        self.charts = list(charts)
 
     def table(self, name: str) -> Table:
         """The table of this name; ``totals`` and ``findings`` give those as tables."""

@@ -1,7 +1,12 @@
 """Choosing a renderer. Each is imported on use, since start-up time counts."""
 
+from typing import TYPE_CHECKING
+
 from opscope.model.errors import UsageError
 from opscope.model.report import Report
+
+if TYPE_CHECKING:
+    from opscope.model.page import Page
 
 FORMATS = ("text", "markdown", "rst", "csv", "json", "html")
 
@@ -41,7 +46,9 @@ def render(
 
         return (render_csv if format == "csv" else render_json)(report, limit)
     if format == "html":
-        return render_for_notebook(report)
+        from opscope.render.html.document import render_report
+
+        return render_report(report, limit)
     raise UsageError(f"There is no format {format!r}. Choose from: {', '.join(FORMATS)}.")
 
 
@@ -50,3 +57,10 @@ def render_for_notebook(report: Report) -> str:
     from opscope.render.notebook import render_fragment
 
     return render_fragment(report)
+
+
+def render_page(page: "Page") -> str:
+    """Write a page of several sections as HTML."""
+    from opscope.render.html.document import render_document
+
+    return render_document(page)

@@ -1,0 +1,1 @@
+"""The offline page. Python computes what is shown, and the scripts in ``assets`` draw it."""

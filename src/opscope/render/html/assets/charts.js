@@ -1,0 +1,67 @@
+// Giving a figure from Python the theme's colours, and handing it to plotly.
+
+// plotly is the page's last script.
+const PLOTLY_LOADED = new Promise((resolve) => {
+  document.addEventListener("DOMContentLoaded", resolve);
+});
+
+class ChartView {
+  constructor(card, figure) {
+    this.plot = card.querySelector(".plot");
+    this.figure = figure;
+  }
+
+  async paint() {
+    await PLOTLY_LOADED;
+    if (!this.plot.offsetWidth) return;
+    const { layout, data, kind } = structuredClone(this.figure);
+    const zooms = kind === "levels" || kind === "points";
+    const axis = {
+      automargin: true,
+      fixedrange: !zooms,
+      gridcolor: themeColour("line"),
+      zerolinecolor: themeColour("muted"),
+      ticklabelstandoff: 6,
+    };
+    await Plotly.react(
+      this.plot,
+      data.map((trace, index) => this.coloured(trace, index)),
+      {
+        ...layout,
+        width: this.plot.offsetWidth,
+        xaxis: { ...axis, ...layout.xaxis },
+        yaxis: { ...axis, ...layout.yaxis },
+        margin: { t: 10, r: 24, b: 46, l: 60 },
+        font: { family: getComputedStyle(this.plot).fontFamily, color: themeColour("text") },
+        paper_bgcolor: "transparent",
+        plot_bgcolor: "transparent",
+        bargap: 0.3,
+        legend: { orientation: "h", traceorder: "normal", x: 0, y: 1, yanchor: "bottom" },
+        hovermode: "closest",
+        hoverlabel: {
+          align: "left",
+          bgcolor: themeColour("card"),
+          bordercolor: themeColour("muted"),
+          font: { color: themeColour("text") },
+        },
+      },
+      { displayModeBar: false, typesetMath: false },
+    );
+  }
+
+  coloured(trace, index) {
+    if (trace.type === "heatmap") {
+      const colorscale = [0, 1].map((end) => [end, themeColour(`heat-${end}`)]);
+      return { ...trace, colorscale };
+    }
+    const color = seriesColour(index);
+    // Shapes and patterns tell series apart where colour alone would not.
+    const symbol = ["circle", "diamond", "square", "triangle-up"][index % 4];
+    const pattern = { shape: index < SERIES_COLOURS ? "" : "/" };
+    return {
+      ...trace,
+      marker: trace.type === "bar" ? { color, pattern } : { color, symbol, size: 9, opacity: 0.8 },
+      line: { color, width: 1.5, ...trace.line },
+    };
+  }
+}

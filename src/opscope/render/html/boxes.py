@@ -1,0 +1,44 @@
+"""Packing a timeline or flame graph for the page's canvas."""
+
+import base64
+import zlib
+from typing import Any
+
+import numpy as np
+
+from opscope.model.page import Boxes
+from opscope.model.units import Unit
+from opscope.render.cells import visible
+from opscope.render.names import shorten
+
+_LONGEST_LABEL = 60
+
+
+def boxes_data(boxes: Boxes) -> dict[str, Any]:
+    """The boxes' text as JSON values, and their numbers as one deflated run of columns."""
+    # assets/boxes.js reads these in the same order. Starts are differences, which deflate well,
+    # and doubles hold whole nanoseconds exactly for 104 days.
+    columns = [
+        np.diff(boxes.start_ns, prepend=0).astype("<f8"),
+        boxes.duration_ns.astype("<f8"),
+        boxes.name.astype("<i4"),
+        boxes.detail.astype("<i4"),
+        boxes.launcher.astype("<i4"),
+        boxes.category.astype("u1"),
+    ]
+    packed = zlib.compress(b"".join(column.tobytes() for column in columns), level=1)
+    names = [visible(name) for name in boxes.names]
+    labels = [shorten(name, Unit.NAME, _LONGEST_LABEL) for name in names]
+    return {
+        "title": visible(boxes.title),
+        "isTimeline": boxes.is_timeline,
+        "note": boxes.note,
+        "length": len(boxes.start_ns),
+        "tracks": [{"name": visible(t.name), "rowSizes": t.row_sizes} for t in boxes.tracks],
+        "names": names,
+        "labels": [None if a == b else a for a, b in zip(labels, names, strict=True)],
+        "categories": boxes.categories,
+        "usedCategories": np.flatnonzero(np.bincount(boxes.category)),
+        "details": [visible(detail) for detail in boxes.details],
+        "packed": base64.b64encode(packed).decode(),
+    }

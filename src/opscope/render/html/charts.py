@@ -1,0 +1,226 @@
+"""A :class:`Chart` as a plotly figure. The page adds the theme's colours."""
+
+from collections.abc import Iterator, Sequence
+from html import escape
+from typing import Any, NamedTuple
+
+from opscope.model.report import Chart, Column
+from opscope.model.units import Unit
+from opscope.render.cells import TEXT_UNITS, is_known, spell, visible
+from opscope.render.names import shorten, shorten_all
+
+_MOST_BARS = 16
+_MOST_CATEGORY_TICKS = 40
+_LONGEST_LABEL = 44
+_HEIGHT = 300
+_AXIS_UNITS = {
+    Unit.MICROSECONDS: [(1, "us"), (1e3, "ms"), (1e6, "s")],
+    Unit.BYTES: [(1, "B"), (2**10, "KiB"), (2**20, "MiB"), (2**30, "GiB")],
+    Unit.PERCENT: [(1, "%")],
+    Unit.FLOPS_PER_SECOND: [(1, "FLOP/s"), (1e9, "GFLOP/s"), (1e12, "TFLOP/s")],
+    Unit.BYTES_PER_SECOND: [(1, "B/s"), (1e6, "MB/s"), (1e9, "GB/s")],
+}
+
+Figure = dict[str, Any]
+
+
+class _Series(NamedTuple):
+    name: str
+    column: Column
+    rows: list[int]
+
+
+class _Axis:
+    """Shows values in the one unit that suits the largest of them."""
+
+    def __init__(self, title: str, unit: Unit, values: Sequence[Any]) -> None:
+        largest = max((abs(value) for value in values if is_known(value)), default=0)
+        units = _AXIS_UNITS.get(unit, [(1, "")])
+        self.divisor, symbol = max((u for u in units if u[0] <= largest), default=units[0])
+        text = f"{title} ({symbol})" if title and symbol else title or symbol
+        self.layout = {"title": {"text": _label(text)}}
+
+    def scale(self, values: Sequence[Any]) -> list[float | None]:
+        return [value / self.divisor if is_known(value) else None for value in values]
+
+
+def _label(text: str) -> str:
+    # plotly reads a subset of HTML in every label, links included.
+    return escape(visible(text), quote=False)
+
+
+def chart_data(chart: Chart) -> Figure | None:
+    """The figure, or None if there is no value to draw."""
+    plot = _Plot(chart)
+    if not plot.series:
+        return None
+    draw = {"heat": plot.heat, "bars": plot.bars, "columns": plot.bars}.get(chart.kind, plot.curves)
+    figure = {"kind": chart.kind, "title": visible(chart.title), **draw()}
+    figure["layout"].setdefault("height", _HEIGHT)
+    figure["layout"]["showlegend"] = chart.kind != "heat" and (
+        len(figure["data"]) > 1 or chart.series is not None
+    )
+    return figure
+
+
+class _Plot:
+    def __init__(self, chart: Chart) -> None:
+        self.chart = chart
+        self.values = chart.table.values
+        self.columns = {column.key: column for column in chart.table.columns}
+        self.x = self.columns[chart.x]
+        self.series = [series for series in self._all_series() if series.rows]
+        first = self.columns[chart.y[0]]
+        self.y_axis = _Axis(
+            first.title if len(chart.y) == 1 else "",
+            first.unit,
+            [value for key in chart.y for value in self.values[key]],
+        )
+
+    def _all_series(self) -> Iterator[_Series]:
+        for key in self.chart.y:
+            pairs = enumerate(zip(self.values[self.x.key], self.values[key], strict=True))
+            rows = [row for row, (x, y) in pairs if is_known(x) and is_known(y)]
+            if self.chart.series is None:
+                yield _Series(self.columns[key].title, self.columns[key], rows)
+                continue
+            groups: dict[str, list[int]] = {}
+            for row in rows:
+                groups.setdefault(self._spelled(self.chart.series, row), []).append(row)
+            yield from (_Series(name, self.columns[key], rows) for name, rows in groups.items())
+
+    def _spelled(self, key: str, row: int) -> str:
+        return spell(self.values[key][row], self.columns[key])
+
+    def _hover(self, series: _Series, row: int) -> str:
+        keys = [self.x.key, self.chart.series, series.column.key, *self.chart.details]
+        return "<br>".join(
+            _label(f"{column.title}: {shorten(self._spelled(key, row), column.unit, 70)}")
+            for key in keys
+            if key and (column := self.columns[key]) and is_known(self.values[key][row])
+        )
+
+    def _trace(self, series: _Series) -> Figure:
+        return {
+            "name": _label(series.name),
+            "hovertext": [self._hover(series, row) for row in series.rows],
+            "hoverinfo": "text",
+        }
+
+    def _heights(self, series: _Series) -> list[float | None]:
+        return self.y_axis.scale([self.values[series.column.key][row] for row in series.rows])
+
+    def _categories(self) -> dict[str, str]:
+        """The label of each distinct ``x``, in the table's order."""
+        rows = sorted({row for series in self.series for row in series.rows})
+        names = list(dict.fromkeys(self._spelled(self.x.key, row) for row in rows))
+        labels = shorten_all(names, self.x.unit, _LONGEST_LABEL)
+        return dict(zip(names, map(_label, labels), strict=True))
+
+    def _category_axis(self, labels: list[str]) -> Figure:
+        axis: Figure = {"type": "category", "categoryarray": labels, "showgrid": False}
+        if len(labels) <= _MOST_CATEGORY_TICKS:
+            axis["dtick"] = 1
+        if self.x.unit not in TEXT_UNITS:
+            axis["title"] = {"text": _label(self.x.title)}
+        return axis
+
+    def bars(self) -> Figure:
+        lying = self.chart.kind == "bars"
+        along, across = "yx" if lying else "xy"
+        every = self._categories()
+        labels = dict(list(every.items())[: _MOST_BARS if lying else None])
+        data = []
+        for whole in self.series:
+            rows = [row for row in whole.rows if self._spelled(self.x.key, row) in labels]
+            series = whole._replace(rows=rows)
+            trace = self._trace(series) | {
+                "type": "bar",
+                "orientation": "h" if lying else "v",
+                along: [labels[self._spelled(self.x.key, row)] for row in rows],
+                across: self._heights(series),
+            }
+            if len(self.series) == 1 and len(rows) == len(labels) <= _MOST_BARS:
+                trace["text"] = [self._spelled(series.column.key, row) for row in rows]
+                trace |= {"textposition": "auto", "textangle": 0, "cliponaxis": False}
+            data.append(trace)
+        layout: Figure = {
+            "barmode": "relative",
+            f"{along}axis": self._category_axis(list(labels.values())),
+            f"{across}axis": self.y_axis.layout,
+        }
+        if lying:
+            layout["yaxis"]["autorange"] = "reversed"
+            layout["height"] = 110 + 28 * len(labels)
+        elif len(labels) < 4:
+            layout["xaxis"]["range"] = [len(labels) / 2 - 2.5, len(labels) / 2 + 1.5]
+        note = f"The first {len(labels)} of {len(every):,}." if labels != every else None
+        return {"data": data, "layout": layout, "note": note}
+
+    def heat(self) -> Figure:
+        labels = self._categories()
+        position = {name: index for index, name in enumerate(labels)}
+        heights: list[list[float | None]] = [[None] * len(self.series) for _ in labels]
+        texts = [[""] * len(self.series) for _ in labels]
+        hovers = [[""] * len(self.series) for _ in labels]
+        for across, series in enumerate(self.series):
+            for row, height in zip(series.rows, self._heights(series), strict=True):
+                down = position[self._spelled(self.x.key, row)]
+                heights[down][across] = height
+                texts[down][across] = self._spelled(series.column.key, row)
+                hovers[down][across] = self._hover(series, row)
+        trace = {
+            "type": "heatmap",
+            "x": [_label(series.name) for series in self.series],
+            "y": list(labels.values()),
+            "z": heights,
+            "hovertext": hovers,
+            "hoverinfo": "text",
+            "hoverongaps": False,
+            "xgap": 2,
+            "ygap": 2,
+            "colorbar": {"thickness": 12, "outlinewidth": 0, **self.y_axis.layout},
+        }
+        if len(self.series) <= 10 and len(labels) <= 24:
+            trace |= {"text": texts, "texttemplate": "%{text}"}
+        title = self.columns[self.chart.series].title if self.chart.series else ""
+        layout = {
+            "xaxis": {"type": "category", "showgrid": False, "title": {"text": _label(title)}},
+            "yaxis": self._category_axis(list(labels.values())) | {"autorange": "reversed"},
+            "height": min(110 + 28 * max(len(labels), 3), 720),
+        }
+        return {"data": [trace], "layout": layout}
+
+    def curves(self) -> Figure:
+        x_axis = _Axis(self.x.title, self.x.unit, self.values[self.x.key])
+        is_level = self.chart.kind == "levels"
+        style = {"mode": "lines", "line": {"shape": "hv"}} if is_level else {"mode": "markers"}
+        data = [
+            self._trace(series)
+            | style
+            | {
+                "type": "scatter",
+                "x": x_axis.scale([self.values[self.x.key][row] for row in series.rows]),
+                "y": self._heights(series),
+            }
+            for series in self.series
+        ]
+        data += [
+            {
+                "type": "scatter",
+                "mode": "lines",
+                "name": _label(guide.name),
+                "x": x_axis.scale(guide.x),
+                "y": self.y_axis.scale(guide.y),
+                "line": {"dash": "dash", "width": 1.5},
+                "hoverinfo": "skip",
+            }
+            for guide in self.chart.guides
+        ]
+        scale = {"rangemode": "tozero"} if is_level else {"type": "log", "dtick": 1}
+        layout = {
+            "xaxis": x_axis.layout | scale,
+            "yaxis": self.y_axis.layout | scale,
+            "height": _HEIGHT + (20 if is_level else 100),
+        }
+        return {"data": data, "layout": layout}
