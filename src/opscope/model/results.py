@@ -1,0 +1,177 @@
+"""Reading what ``opscope bench --format json`` wrote: timings, and the peaks of a device.
+
+This is a stored format. Keys may be added; any other change needs a new ``RESULT_FORMAT`` and a
+migration in ``read_results``.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from opscope.model.errors import OpscopeError
+from opscope.model.report import Notice
+
+RESULT_FORMAT = 1
+
+_Positive = Annotated[float, msgspec.Meta(gt=0)]
+# The marker is the first total. A tool that sorts the keys moves the totals near the end.
+_MARKER = b'"bench_format"'
+_SNIFF_BYTES = 1 << 16
+
+
+class Setting(msgspec.Struct, kw_only=True):
+    """The software and machine that a result was measured with."""
+
+    bench_format: int
+    #: The built-in suite, or None for a user's own cases.
+    suite: str | None = None
+    #: Versions by package, such as ``torch``, with ``python`` among them.
+    versions: dict[str, str] = {}
+    platform: str | None = None
+    cpu_name: str | None = None
+    cores: int | None = None
+    flush_cache: bool = False
+
+
+class Result(msgspec.Struct, kw_only=True):
+    """The timings of one contender. ``name`` and ``device`` together identify it in a file."""
+
+    name: str
+    device: str
+    median_us: _Positive
+    #: The time of one call, in each round.
+    samples_us: Annotated[list[_Positive], msgspec.Meta(min_length=1)]
+    device_name: str | None = None
+    backend: str | None = None
+    threads: int | None = None
+
+
+class Failure(msgspec.Struct, kw_only=True):
+    """A case or contender that has no timings."""
+
+    name: str
+    device: str
+    cause: str
+    message: str
+
+
+class PeakRow(msgspec.Struct, kw_only=True):
+    """The best rate that the ``matmul`` or ``copy`` suite reached on a device."""
+
+    device: str
+    device_name: str | None = None
+    threads: int | None = None
+    dtype: str | None = None
+    peak_flops_per_second: _Positive | None = None
+    peak_bytes_per_second: _Positive | None = None
+
+
+class _Tables(msgspec.Struct):
+    results: list[Result]
+    failures: list[Failure] = []
+    peaks: list[PeakRow] = []
+
+
+class _Versioned(msgspec.Struct):
+    bench_format: int
+
+
+class _Head(msgspec.Struct):
+    totals: _Versioned
+
+
+class _File(msgspec.Struct):
+    totals: Setting
+    tables: _Tables
+    warnings: list[Notice] = []
+
+
+@dataclass(frozen=True)
+class ResultFile:
+    """One run of ``opscope bench``."""
+
+    path: Path
+    setting: Setting
+    results: list[Result]
+    failures: list[Failure]
+    peaks: list[PeakRow]
+    warnings: list[Notice]
+
+
+@dataclass
+class Peaks:
+    """What one model of device was measured to reach. Apply it only to a device of this name."""
+
+    #: As torch spells it: ``cpu``, ``cuda``, ``xpu``.
+    device_type: str
+    #: The product, as ``get_device_properties`` and a trace's ``deviceProperties`` name it.
+    device_name: str | None
+    #: For a CPU, whose peaks hold only for this many threads; else None.
+    threads: int | None
+    #: By torch's name for the dtype (``float32``, ``bfloat16``), and ``tf32`` where it differs.
+    flops_per_second: dict[str, float] = field(default_factory=dict)
+    #: Bytes read plus bytes written.
+    bytes_per_second: float | None = None
+
+
+def is_result_file(path: Path) -> bool:
+    """Whether the path holds a benchmark result. Only the ends of the file are read."""
+    try:
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            head = file.read(_SNIFF_BYTES)
+            file.seek(max(len(head), path.stat().st_size - _SNIFF_BYTES))
+            return b'"traceEvents"' not in head and _MARKER in head + file.read()
+    except OSError:
+        return False
+
+
+def read_results(path: Path) -> ResultFile:
+    """Read a result file, or raise an error that says why it is not one."""
+    try:
+        content = path.read_bytes()
+        version = msgspec.json.decode(content, type=_Head).totals.bench_format
+        if version > RESULT_FORMAT:
+            raise OpscopeError(
+                f"{path} has format {version}, from a newer opscope. Upgrade to read it."
+            )
+        stored = msgspec.json.decode(content, type=_File)
+    except OSError as error:
+        raise OpscopeError(f"Cannot read {path}: {error.strerror or error}.") from error
+    except (ValueError, msgspec.DecodeError) as error:
+        raise OpscopeError(
+            f"{path} is not a whole benchmark result ({error}). "
+            "Write one with: opscope bench SUITE -o FILE.json"
+        ) from error
+    tables = stored.tables
+    return ResultFile(
+        path, stored.totals, tables.results, tables.failures, tables.peaks, stored.warnings
+    )
+
+
+def read_peaks(paths: Iterable[Path]) -> list[Peaks]:
+    """The best rates in these results of the ``matmul`` and ``copy`` suites, by model of device."""
+    merged: dict[tuple[str, str | None, int | None], Peaks] = {}
+    for path in paths:
+        rows = read_results(path).peaks
+        if not rows:
+            raise OpscopeError(
+                f"{path} holds no peak rates. Measure them with: opscope bench matmul "
+                "-o matmul.json and opscope bench copy -o copy.json"
+            )
+        for row in rows:
+            device_type = row.device.partition(":")[0]
+            model = device_type, row.device_name, row.threads if device_type == "cpu" else None
+            peaks = merged.setdefault(model, Peaks(*model))
+            if row.dtype and row.peak_flops_per_second:
+                best = peaks.flops_per_second.get(row.dtype, 0.0)
+                peaks.flops_per_second[row.dtype] = max(best, row.peak_flops_per_second)
+            if row.peak_bytes_per_second:
+                peaks.bytes_per_second = max(peaks.bytes_per_second or 0, row.peak_bytes_per_second)
+    return list(merged.values())
