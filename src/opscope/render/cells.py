@@ -1,6 +1,7 @@
 """Spelling one value for a person, and keeping users' text inert."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from opscope.model.report import Column
@@ -80,7 +81,7 @@ def _decimal(value: float, unit: str) -> str:
     return f"{value:.2f} P{unit}"
 
 
-_SPELLINGS: dict[Unit, Any] = {
+_SPELLINGS: dict[Unit, Callable[[Any], str]] = {
     Unit.COUNT: lambda value: f"{int(value):,}" if value == int(value) else _number(value),
     Unit.MICROSECONDS: spell_time,
     Unit.BYTES: spell_bytes,

@@ -47,7 +47,7 @@ def _table(view: TableView) -> Iterator[str]:
     yield "</tr></thead><tbody>"
     columns = [(view.cells(c, LONGEST_NAME), view.cells(c)) for c in view.columns]
     for row, depth in enumerate(view.depths):
-        cells = []
+        cells: list[str] = []
         for (short, whole), align in zip(columns, aligns, strict=True):
             indent = "" if cells else "&emsp;" * depth
             tooltip = "" if short[row] == whole[row] else f' title="{escape(whole[row])}"'

@@ -13,7 +13,7 @@ _MOST_BARS = 16
 _MOST_CATEGORY_TICKS = 40
 _LONGEST_LABEL = 44
 _HEIGHT = 300
-_AXIS_UNITS = {
+_AXIS_UNITS: dict[Unit, list[tuple[float, str]]] = {
     Unit.MICROSECONDS: [(1, "us"), (1e3, "ms"), (1e6, "s")],
     Unit.BYTES: [(1, "B"), (2**10, "KiB"), (2**20, "MiB"), (2**30, "GiB")],
     Unit.PERCENT: [(1, "%")],

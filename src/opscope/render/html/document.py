@@ -21,7 +21,7 @@ from opscope.render.html.charts import chart_data
 from opscope.render.html.tables import table_data
 
 _ASSETS = Path(__file__).parent / "assets"
-# The page runs these as one script, each file using what those before it declare.
+# A page that makes no request cannot import, so these modules are joined in this order.
 _SCRIPTS = ("dom", "tables", "charts", "boxes", "canvas", "explorer", "page")
 
 
@@ -36,6 +36,7 @@ def render_document(page: Page, limit: int | None = None) -> str:
     names = {section.name for section in page.sections}
     sections = [_section_data(section, names, limit) for section in page.sections]
     own = "\n".join(_asset(f"{name}.js") for name in _SCRIPTS)
+    own = re.sub(r"^(import [^;]+;\n|export )", "", own, flags=re.MULTILINE)
     scripts = [f'"use strict";\n(() => {{\n{own}}})();']
     if any(section["charts"] for section in sections):
         # Last, so that the page shows and answers while this large library loads.

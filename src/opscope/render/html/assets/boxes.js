@@ -1,7 +1,7 @@
 // The columns of a timeline or flame graph, as render/html/boxes.py packs them.
 
 /** The first position in [low, high) where `isPast` holds, given that it then holds on. */
-function bisect(low, high, isPast) {
+export function bisect(low, high, isPast) {
   let [first, last] = [low, high];
   while (first < last) {
     const middle = (first + last) >>> 1;
@@ -11,7 +11,7 @@ function bisect(low, high, isPast) {
   return first;
 }
 
-class BoxSet {
+export class BoxSet {
   static async unpack(data) {
     const text = atob(data.packed);
     const bytes = new Uint8Array(text.length);

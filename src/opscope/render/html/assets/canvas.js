@@ -1,13 +1,16 @@
 // Painting boxes. The work depends on the pixels in view, not on how many boxes there are.
 
-const ROW_HEIGHT = 18;
+import { bisect } from "./boxes.js";
+import { spellTime, themeColour } from "./dom.js";
+
+export const ROW_HEIGHT = 18;
 const HEADING_HEIGHT = 24;
 const AXIS_HEIGHT = 22;
 const NARROWEST_LABEL = 26;
 const NARROWEST_VIEW_NS = 50;
 const MOST_LINKS = 200;
 
-class BoxCanvas {
+export class BoxCanvas {
   constructor(viewport, set) {
     this.viewport = viewport;
     this.canvas = viewport.querySelector("canvas");

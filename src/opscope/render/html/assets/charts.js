@@ -1,11 +1,13 @@
 // Giving a figure from Python the theme's colours, and handing it to plotly.
 
+import { SERIES_COLOURS, seriesColour, themeColour } from "./dom.js";
+
 // plotly is the page's last script.
 const PLOTLY_LOADED = new Promise((resolve) => {
   document.addEventListener("DOMContentLoaded", resolve);
 });
 
-class ChartView {
+export class ChartView {
   constructor(card, figure) {
     this.plot = card.querySelector(".plot");
     this.figure = figure;

@@ -1,35 +1,35 @@
 // Helpers for every widget. Text reaches the page only as text nodes, never as markup.
 
-function element(tag, className, ...children) {
+export function element(tag, className, ...children) {
   const node = document.createElement(tag);
   if (className) node.className = className;
   node.append(...children);
   return node;
 }
 
-function button(className, label, onClick) {
+export function button(className, label, onClick) {
   const node = element("button", className, label);
   node.type = "button";
   node.addEventListener("click", onClick);
   return node;
 }
 
-function themeColour(name) {
+export function themeColour(name) {
   return getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 }
 
-const SERIES_COLOURS = 8;
+export const SERIES_COLOURS = 8;
 
-function seriesColour(index) {
+export function seriesColour(index) {
   return themeColour(`series-${index % SERIES_COLOURS}`);
 }
 
-function counted(count, singular, plural = `${singular}s`) {
+export function counted(count, singular, plural = `${singular}s`) {
   return `${count.toLocaleString("en")} ${count === 1 ? singular : plural}`;
 }
 
 /** Nanoseconds in the unit that suits `scale`, with enough digits to tell `step` apart. */
-function spellTime(ns, scale = ns, step = null) {
+export function spellTime(ns, scale = ns, step = null) {
   const [divisor, unit] = scale >= 1e9 ? [1e9, "s"] : scale >= 1e6 ? [1e6, "ms"] : [1e3, "us"];
   const digits = step === null ? 2 : Math.max(0, Math.ceil(Math.log10(divisor / step) - 1e-9));
   return `${(ns / divisor).toFixed(digits)} ${unit}`;

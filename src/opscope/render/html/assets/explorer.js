@@ -1,10 +1,14 @@
 // The controls of the timeline and the flame graph: pointer, keyboard, search and details.
 
+import { BoxSet } from "./boxes.js";
+import { BoxCanvas, ROW_HEIGHT } from "./canvas.js";
+import { button, counted, element, spellTime } from "./dom.js";
+
 const ZOOM_STEP = 1.6;
 const CLICK_SLOP = 4;
 const LISTED_LAUNCHES = 4;
 
-class Explorer {
+export class Explorer {
   constructor(card, views) {
     this.card = card;
     this.views = views;

@@ -1,5 +1,9 @@
 // Navigation and theme. A section's widgets are built when it is first shown.
 
+import { ChartView } from "./charts.js";
+import { Explorer } from "./explorer.js";
+import { DataTable } from "./tables.js";
+
 const WIDGETS = { table: DataTable, chart: ChartView, explorer: Explorer };
 const root = document.documentElement;
 const sections = [...document.querySelectorAll("section")];

@@ -1,8 +1,10 @@
 // Sorting, searching and paging a table whose cells Python has already spelled.
 
+import { button, counted, element } from "./dom.js";
+
 const COLLATOR = new Intl.Collator("en", { numeric: true });
 
-class DataTable {
+export class DataTable {
   constructor(card, data) {
     this.card = card;
     this.data = data;
