@@ -50,7 +50,8 @@ class Markup(ABC):
             ]
             blocks += [self.heading("Findings", 2), self._bullets(items)]
         for view in table_views(report, limit):
-            blocks.append(self.heading(view.title, 2))
+            if view.title != visible(report.title):
+                blocks.append(self.heading(view.title, 2))
             if len(view.rows):
                 blocks.append(self.table(view.columns, self._rows(view, full_names)))
             if view.footnote:

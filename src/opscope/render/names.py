@@ -6,7 +6,7 @@ cutting at either end would lose.
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from opscope.model.units import Unit
@@ -109,30 +109,39 @@ def _outline_of_mangled(name: str) -> str:
     scope: list[str] = []
     others: list[str] = []
     end = 3 if name.startswith("_ZN") else 2
-    token = re.compile(r"L[a-z]n?\d+E|[ST][0-9A-Z]*_|DF16.|([1-9]\d{0,3})")
+    token = re.compile(
+        r"(?:L[a-z]|(?<!\d)E(?=\d+E))(?P<value>n?\d+)E|[ST][0-9A-Z]*_|DF16.|(?P<size>[1-9]\d{0,3})"
+    )
     while match := token.search(name, end):
         in_scope = match.start() == end and not others
-        end = match.end() + int(match[1] or 0)
-        if match[1]:
+        end = match.end() + int(match["size"] or 0)
+        if match["size"]:
             (scope if in_scope else others).append(name[match.end() : end])
+        elif match["value"]:
+            others.append(match["value"].replace("n", "-"))
     if not scope:
         return name
+    # Lower-case words among the arguments are namespaces.
     types = [word for word in others if not re.fullmatch(r"[a-z]+\d*", word)]
     return "::".join(scope) + (f"<{', '.join(types)}>" if types else "")
 
 
 def _tell_apart(group: list[str], unit: Unit, width: int, taken: set[str]) -> dict[str, str]:
-    """Mark texts that shorten alike with the first word in which they differ, else a number."""
-    words = [re.findall(r"[^\W_]+", text) for text in group]
-    hints = next((at for at in zip(*words, strict=False) if len(set(at)) > 1), ())
-    if len(set(hints)) < len(group) or max(map(cell_width, hints)) > min(_LONGEST_HINT, width // 4):
-        hints = ()
+    """Mark each text with a word that sets it apart from those that shorten alike, or a number."""
+    longest = min(_LONGEST_HINT, width // 4)
+    hints: dict[int, str] = {}
+    for words in zip(*map(_words, group), strict=False):
+        counts = Counter(words)
+        for position, word in enumerate(words):
+            if counts[word] == 1 and cell_width(word) <= longest:
+                hints.setdefault(position, word)
     marked = {}
     number = 0
     for position, text in enumerate(group):
         if cell_width(text) <= width:
             continue
-        candidate = _marked(text, f" [{hints[position]}]", unit, width) if hints else None
+        hint = hints.get(position)
+        candidate = _marked(text, f" [{hint}]", unit, width) if hint else None
         while candidate is None or candidate in taken:
             number += 1
             candidate = _marked(text, f" #{number}", unit, width)
@@ -143,3 +152,7 @@ def _tell_apart(group: list[str], unit: Unit, width: int, taken: set[str]) -> di
 
 def _marked(text: str, mark: str, unit: Unit, width: int) -> str:
     return shorten(text, unit, max(width - cell_width(mark), 1)) + mark
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"[^\W_]+", _outline_of_mangled(text) if text.startswith("_Z") else text)

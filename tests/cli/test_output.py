@@ -1,0 +1,171 @@
+import argparse
+import io
+import json
+import os
+import stat
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from opscope.cli.output import add_report_options, emit, print_error
+from opscope.model.errors import OpscopeError
+from opscope.model.report import Notice, Report
+from tests.support.reports import CALLS, table_of
+
+REPORT = Report(
+    "Profile",
+    totals={CALLS: 25},
+    tables=[table_of([f"op{n}漢" for n in range(25)]), table_of(["k"], "kernels")],
+    warnings=[Notice("odd", "Something \x1b[2Jodd.")],
+)
+PROGRAM = """
+import argparse, sys
+from opscope.cli import output
+from opscope.model.report import Column, Report, Table, Unit
+parser = argparse.ArgumentParser()
+output.add_report_options(parser)
+table = Table("t", "T", [Column("name", "Name", Unit.NAME, "")], {"name": ["x" * 300]})
+output.emit(Report("Title", tables=[table]), parser.parse_args())
+assert not {"rich", "jinja2", "numpy", "plotly"} & set(sys.modules)
+"""
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX files and terminals")
+
+
+def parse(*arguments):
+    parser = argparse.ArgumentParser()
+    parser.add_argument("traces", nargs="*")
+    add_report_options(parser)
+    return parser.parse_args(list(map(str, arguments)))
+
+
+def test_the_report_goes_to_stdout_and_inert_warnings_to_stderr(capsys):
+    emit(REPORT, parse())
+    out, err = capsys.readouterr()
+    assert "5 more rows not shown" in out
+    assert "odd" not in out
+    assert err == "opscope: warning: Something \\x1b[2Jodd.\n"
+
+
+def test_errors_hold_no_escapes(capsys):
+    print_error("No file \x1b]0;x\x07\rhere")
+    assert capsys.readouterr().err == "opscope: error: No file \\x1b]0;x\\x07\\rhere\n"
+
+
+@pytest.mark.parametrize(("limit", "rows"), [("3", 3), ("all", 25), ("0", 0)])
+def test_limit(capsys, limit, rows):
+    emit(REPORT, parse("--limit", limit))
+    assert capsys.readouterr().out.count("漢") == rows
+
+
+@pytest.mark.parametrize("limit", ["-1", "many"])
+def test_bad_limit(limit, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        parse("--limit", limit)
+
+
+def test_one_table(capsys):
+    emit(REPORT, parse("--table", "kernels", "--format", "csv"))
+    emit(REPORT, parse("--table", "totals", "--format", "csv"))
+    assert capsys.readouterr().out == "name,calls,time_us,bytes\nk,1,1500.0,2048\ncalls\n25\n"
+    with pytest.raises(OpscopeError, match="ops, kernels, totals, findings"):
+        emit(REPORT, parse("--table", "nope"))
+
+
+@pytest.mark.parametrize(
+    ("name", "start"),
+    [
+        ("r.txt", "Profile\n\n"),
+        ("r.md", "## Profile"),
+        ("r.rst", "Profile\n==="),
+        ("r.JSON", "{"),
+        ("r.html", "<!doctype html>"),
+    ],
+)
+def test_the_extension_picks_the_format_and_the_file_keeps_warnings(tmp_path, capsys, name, start):
+    emit(REPORT, parse("-o", tmp_path / name))
+    content = (tmp_path / name).read_text(encoding="utf-8")
+    assert content.lstrip().startswith(start)
+    assert "2Jodd" in content
+    assert capsys.readouterr().out == ""
+    assert [path.name for path in tmp_path.iterdir()] == [name]
+
+
+def test_format_wins_over_the_extension(tmp_path):
+    emit(REPORT, parse("-o", tmp_path / "r.md", "--format", "json"))
+    assert json.loads((tmp_path / "r.md").read_text())["totals"] == {"calls": 25}
+
+
+@pytest.mark.parametrize("name", ["", "absent/r.txt", "x" * 5000])
+def test_an_unwritable_file_is_refused_before_any_work(tmp_path, name):
+    with pytest.raises(OpscopeError, match="Cannot write"):
+        parse("-o", tmp_path / name)
+
+
+def test_the_input_is_never_overwritten(tmp_path):
+    trace = tmp_path / "trace.json"
+    trace.write_text("precious")
+    with pytest.raises(OpscopeError, match="input"):
+        emit(REPORT, parse(trace, "-o", trace))
+    assert trace.read_text() == "precious"
+
+
+def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
+    def fill_disk(path, data):
+        path.write_text("half")
+        raise OSError(28, "No space left on device")
+
+    target = tmp_path / "r.txt"
+    target.write_text("old")
+    monkeypatch.setattr(Path, "write_bytes", fill_disk)
+    with pytest.raises(OpscopeError, match="No space left"):
+        emit(REPORT, parse("-o", target))
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+@posix_only
+def test_a_link_and_the_permissions_survive(tmp_path):
+    target, link = tmp_path / "target.txt", tmp_path / "link.txt"
+    target.touch(mode=0o600)
+    link.symlink_to(target)
+    emit(REPORT, parse("-o", link))
+    assert link.is_symlink()
+    assert target.read_bytes().startswith(b"Profile")
+    assert stat.S_IMODE(target.stat().st_mode) == 0o600
+
+
+@pytest.mark.parametrize(("format", "name"), [("text", b"op0\\u6f22"), ("csv", "op0漢".encode())])
+def test_a_stream_that_cannot_encode_a_name(format, name):
+    stream = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
+    emit(REPORT, parse("--format", format), stream)
+    assert name in stream.buffer.getvalue()
+
+
+@posix_only
+def test_dev_stdout_appends_to_where_stdout_goes(tmp_path):
+    log = tmp_path / "log"
+    log.write_text("before\n")
+    with log.open("a") as file:
+        subprocess.run(
+            [sys.executable, "-c", PROGRAM, "-o", "/dev/stdout"], stdout=file, check=True
+        )
+    assert log.read_bytes().startswith(b"before\nTitle\n")
+    assert b"\x1b" not in log.read_bytes()
+
+
+@posix_only
+def test_a_terminal_sets_the_width_and_gets_styles():
+    import fcntl
+    import struct
+    import termios
+
+    ours, theirs = os.openpty()
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 57, 0, 0))
+    environment = {"TERM": "xterm", "PYTHONIOENCODING": "utf-8"}
+    subprocess.run([sys.executable, "-c", PROGRAM], stdout=theirs, env=environment, check=True)
+    shown = os.read(ours, 4096).decode()
+    os.close(ours)
+    os.close(theirs)
+    assert shown.startswith("\x1b[1mTitle")
+    assert len(shown.splitlines()[-1]) == 57
