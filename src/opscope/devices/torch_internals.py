@@ -1,1 +1,145 @@
 """Every private torch API that opscope uses. Each accessor gives None where torch lacks it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+#: The attribute of a module that, when set, takes over its calls; and the method that it replaces.
+MODULE_CALL_SLOT = (
+    ("_compiled_call_impl", "_call_impl")
+    if hasattr(torch.nn.Module, "_compiled_call_impl") and hasattr(torch.nn.Module, "_call_impl")
+    else None
+)
+
+
+def hide_from_compiler(function: Callable[..., Any], *, callees_too: bool = False) -> None:
+    """Have Dynamo run this function as it is. Unlike ``compiler.disable``, this imports nothing."""
+    try:
+        frames: Any = torch._C._dynamo.eval_frame
+        action = frames._FrameAction
+        callees = action.SKIP if callees_too else action.DEFAULT
+        strategy = frames._FrameExecStrategy(action.SKIP, callees)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+    except AttributeError:
+        return
+
+
+def in_backward() -> bool:
+    """Whether this thread is running a node of a backward pass."""
+    task = getattr(torch._C, "_current_graph_task_id", None)
+    return task is not None and task() != -1
+
+
+def profiler_is_running() -> bool:
+    """Whether any profiler records this thread."""
+    enabled = getattr(torch.autograd, "_profiler_enabled", None)
+    return enabled is not None and bool(enabled())
+
+
+#: The methods of ``torch.autograd.profiler.profile`` that warm it up and then start it.
+PROFILER_PHASES = (
+    ("_prepare_trace", "_start_trace")
+    if hasattr(torch.autograd.profiler.profile, "_prepare_trace")
+    else None
+)
+
+
+def stop_observing_operators() -> None:
+    """Make this thread's operators invisible to a profiler that cannot be stopped."""
+    getattr(torch.autograd, "_enable_record_function", lambda _: None)(False)
+
+
+def call_when_device_starts(module: Any, callback: Callable[[], None]) -> None:
+    """Call back while ``torch.cuda``, or its like, initialises."""
+    getattr(module, "_lazy_call", lambda _: None)(callback)
+
+
+def process_group_configs() -> list[dict[str, Any]] | None:
+    """The name, backend and ranks of each process group, as torch writes them into a trace."""
+    read = getattr(torch.distributed.distributed_c10d, "_get_all_pg_configs", None)
+    return None if read is None else list(read())
+
+
+def device_context_class() -> Any:
+    """The mode behind ``with torch.device(...)`` and ``torch.set_default_device``."""
+    from torch.utils import _device
+
+    return getattr(_device, "DeviceContext", None)
+
+
+def context_device() -> torch.device | None:
+    """The device of torch's own default in this thread, if one is set."""
+    if not _mode_count():
+        return None
+    for mode in reversed(torch.overrides._get_current_function_mode_stack()):
+        if type(mode).__name__ == "DeviceContext":
+            return mode.device  # type: ignore[no-any-return]
+    return None
+
+
+_mode_count = getattr(torch._C, "_len_torch_function_stack", lambda: 0)
+
+
+def remember_factories() -> None:
+    """Have torch list its factories before they are wrapped: its modes see the unwrapped ones."""
+    from torch.utils import _device
+
+    getattr(_device, "_device_constructors", lambda: None)()
+
+
+def script_as(wrapper: Any, original: Any) -> None:
+    """Have TorchScript compile a call to ``wrapper`` as the built-in that it wraps."""
+    builtins = getattr(torch.jit, "_builtins", None)
+    if builtins is not None and (operator := builtins._find_builtin(original)) is not None:
+        builtins._register_builtin(wrapper, operator)
+        # The table is keyed by id, which another object may get later.
+        weakref.finalize(wrapper, builtins._get_builtin_table().pop, id(wrapper), None)
+
+
+def trace_through(wrappers: list[Any]) -> None:
+    """Have Dynamo look inside each wrapper, and know the function that it wraps.
+
+    Dynamo lists torch's functions once, by name, so it may have listed wrappers instead.
+    """
+    rules = sys.modules.get("torch._dynamo.trace_rules")
+    if rules is None or not hasattr(rules, "get_torch_obj_rule_map"):
+        return
+    known = rules.get_torch_obj_rule_map()
+    for wrapper in wrappers:
+        if wrapper in known:
+            known[wrapper.__wrapped__] = known.pop(wrapper)
+    variable = sys.modules["torch._dynamo.variables.torch"].TorchInGraphFunctionVariable
+    if hasattr(variable, "_get_handlers"):
+        handlers = variable._get_handlers()
+        handlers.update({w.__wrapped__: handlers.pop(w) for w in wrappers if w in handlers})
+
+
+def convert_module(module: torch.nn.Module, convert: Any) -> None:
+    """Replace each parameter, gradient and buffer by ``convert`` of it, as ``Module.to`` does."""
+    module._apply(convert)
+
+
+def device_starter(module: Any) -> str | None:
+    """The name of the function through which all of torch starts a device."""
+    return "_lazy_init" if hasattr(module, "_lazy_init") else None
+
+
+def backward_engine_entry() -> str | None:
+    """The name in ``torch.autograd`` of the function that runs every backward pass."""
+    return "_engine_run_backward" if hasattr(torch.autograd, "_engine_run_backward") else None
+
+
+def underlying_tensor(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The values of a sparse tensor, or the tensor inside a wrapper of ``torch.func``."""
+    functorch = getattr(torch._C, "_functorch", None)
+    if functorch is not None and functorch.is_functorch_wrapped_tensor(tensor):
+        return functorch.get_unwrapped(tensor)  # type: ignore[no-any-return]
+    if tensor.layout == torch.sparse_coo:
+        return tensor._values()
+    return None if tensor.layout in (torch.strided, torch._mkldnn) else tensor.detach().values()
+
+
+def without_torch_function() -> Any:
+    """A block in which no mode or tensor subclass sees the calls."""
+    return torch._C.DisableTorchFunction()

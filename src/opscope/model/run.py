@@ -12,6 +12,8 @@ from typing import Any
 import msgspec
 
 from opscope.model.errors import TraceError
+from opscope.model.files import atomic_path
+from opscope.model.redirects import Redirect
 from opscope.model.report import Notice
 
 RUN_FILE = "run.json"
@@ -43,7 +45,11 @@ class ProcessRecord(msgspec.Struct, kw_only=True):
     step_on: str | None = None
     #: File names within the folder, one per recorded window.
     traces: list[str] = []
+    #: Every step that ended, including those whose times are not kept.
+    step_count: int = 0
+    #: Of a long job, only the earliest steps.
     steps: list[StepTime] = []
+    redirects: list[Redirect] = []
     warnings: list[Notice] = []
 
 
@@ -78,3 +84,24 @@ def read_run(folder: Path) -> RunRecord | None:
     except (OSError, ValueError, msgspec.DecodeError) as error:
         raise TraceError(f"{path} cannot be read as a run record ({error}).") from error
     raise TraceError(f"{path} has format {version}, from a newer opscope. Upgrade to read it.")
+
+
+def write_run(folder: Path, run: RunRecord) -> None:
+    """Replace the folder's record in one step."""
+    with atomic_path(folder / RUN_FILE) as partial:
+        partial.write_bytes(encode_record(run) + b"\n")
+
+
+def encode_record(record: msgspec.Struct) -> bytes:
+    """JSON for a record, in which an argument or path that is not Unicode is spelled out."""
+    return msgspec.json.encode(_unicode_only(msgspec.to_builtins(record)))
+
+
+def _unicode_only(value: Any) -> Any:
+    if isinstance(value, str):
+        return value.encode(errors="backslashreplace").decode()
+    if isinstance(value, dict):
+        return {key: _unicode_only(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_unicode_only(item) for item in value]
+    return value

@@ -1,0 +1,61 @@
+"""Questions about the Python stack of the running thread."""
+
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import FrameType
+
+import torch
+
+_TORCH = str(Path(torch.__file__).parent / "_")[:-1]
+_COMPILED_CALL = str(Path(_TORCH, "_dynamo", "eval_frame.py"))
+# These stay on the stack for as long as the script runs, and hold no profiler range open.
+_HARMLESS = tuple(
+    str(Path(_TORCH, part))
+    for part in ("multiprocessing", "distributed/elastic", "utils/data", "utils/_contextlib", "amp")
+)
+
+
+def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
+    """The frame and its callers, innermost first."""
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def inside_torch() -> bool:
+    """Whether torch is part-way through a call, and so may hold a profiler range open."""
+    files = (frame.f_code.co_filename for frame in frames_from(sys._getframe()))
+    return any(file.startswith(_TORCH) and not file.startswith(_HARMLESS) for file in files)
+
+
+def compiled_call() -> FrameType | None:
+    """The outermost call of a ``torch.compile`` function that is running, if any."""
+    frames = [
+        frame
+        for frame in frames_from(sys._getframe())
+        if frame.f_code.co_filename == _COMPILED_CALL and frame.f_code.co_name == "compile_wrapper"
+    ]
+    return frames[-1] if frames else None
+
+
+class OnRelease:
+    """Calls back when the last reference to it goes, on the thread that drops it."""
+
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self._callback = callback
+
+    def __del__(self) -> None:
+        self._callback()
+
+
+def after_return(frame: FrameType, purpose: str, callback: Callable[[], None]) -> None:
+    """Call back once, when the running function returns. What the callback raises is lost.
+
+    A trace function would displace debuggers and torch's own stack tracer. An extra local
+    variable displaces nothing, and is released with the frame.
+    """
+    key = f"<opscope {purpose}>"
+    variables = frame.f_locals
+    if key not in variables:
+        variables[key] = OnRelease(callback)

@@ -1,0 +1,86 @@
+"""Warnings for a run that recorded something other than the steps asked for."""
+
+from collections.abc import Mapping
+
+from opscope.capture.options import RunOptions
+from opscope.model.report import Notice
+from opscope.model.units import counted
+
+
+def partial_window(whole_steps: int, options: RunOptions, reason: str) -> Notice:
+    """A window that ended early."""
+    schedule = options.schedule
+    return Notice(
+        "fewer_steps",
+        f"Only {whole_steps} of {counted(schedule.active, 'step')} were recorded, because "
+        f"{reason}. The tables also hold what ran after the last whole step. A full window "
+        f"needs {counted(schedule.first_recorded + schedule.active, 'step')}; for fewer, "
+        "give --steps.",
+    )
+
+
+def too_few_steps(steps: int, covered: int | None, options: RunOptions) -> Notice:
+    """Steps were found, but the window never began; ``covered`` is None for all of them."""
+    extent = "the whole script" if covered is None else f"the first {counted(covered, 'step')}"
+    return Notice(
+        "fewer_steps",
+        f"The script ended after {counted(steps, 'step')}, and recording was to begin after "
+        f"{options.schedule.first_recorded}. The tables cover {extent} instead, with set-up and "
+        "warm-up. For steady figures, let it run more steps, or lower --wait and --warmup.",
+    )
+
+
+def no_steps(seen: Mapping[str, int], options: RunOptions) -> Notice:
+    """No boundary was ever met."""
+    advice = "To mark steps, name the function that does one: --step-on call:FUNCTION."
+    if options.step_on.kind != "auto" or options.step_every > 1:
+        cause = f"--step-on {options.step_on} matched too few calls"
+        advice = "Check it against the script, or leave it out."
+    elif seen["backward"] or seen["forward"]:
+        cause = "an optimizer was built but never stepped"
+        advice = f"Try --step-on {'backward' if seen['backward'] else 'forward'}."
+    else:
+        cause = "no optimizer stepped, and no backward pass or model call was seen"
+    return Notice(
+        "no_steps",
+        f"No steps were found: {cause}. The tables cover what ran, with set-up and warm-up. "
+        + advice,
+    )
+
+
+def capped(events: int) -> Notice:
+    """The fallback reached its cap."""
+    return Notice(
+        "recording_capped",
+        f"Recording stopped after about {events:,} events, to bound its memory, so the tables "
+        "leave out the rest of the script. To choose what is recorded, give --step-on.",
+    )
+
+
+OWN_PROFILER = Notice(
+    "own_profiler",
+    "The script runs a profiler of its own, and only one can record at a time, so opscope left "
+    "out whatever ran under it. To read the script's own trace, run: opscope ops FILE",
+)
+OTHER_THREAD = Notice(
+    "other_thread",
+    "Steps ran on a thread that opscope could not record, because torch ties a recording to the "
+    "thread that started it and that thread was busy. Run the steps on the main thread.",
+)
+
+
+def boundary_changed(old: str, new: str) -> Notice:
+    """A window was replaced."""
+    return Notice(
+        "boundary_changed",
+        f"Steps were first taken to end at {old}; then {new} turned up, and they were recorded "
+        "again. To keep the first, give --step-on.",
+    )
+
+
+def capture_failed(error: Exception) -> Notice:
+    """A fault of ours, or of the profiler."""
+    return Notice(
+        "capture_failed",
+        f"Profiling stopped ({type(error).__name__}: {error}). The script was left to run on.",
+    )

@@ -1,0 +1,264 @@
+"""Finding where one step of an unmodified script ends and the next begins.
+
+No hook of torch's is used: a global module hook slows every call and makes ``torch.compile``
+warn, and an optimizer hook fires inside the optimizer's own label and breaks compiled graphs.
+Our wrappers are skipped by Dynamo, and stand aside while it traces.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from opscope.capture.frames import after_return, frames_from
+from opscope.capture.options import AUTOMATIC_KINDS, StepOn
+from opscope.devices.torch_internals import MODULE_CALL_SLOT, hide_from_compiler, in_backward
+
+# Backward passes to sit through while an optimizer exists but has not stepped: gradients may be
+# accumulating, or a GradScaler may be skipping steps.
+_BACKWARDS_BEFORE_GIVING_UP = 256
+# Calls of another optimizer or model, with none of the chosen one, before it takes over.
+_CALLS_TO_TAKE_OVER = {"optimizer": 32, "forward": 8}
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """What ends a step."""
+
+    kind: str
+    #: For people, such as ``SGD.step()``.
+    description: str
+
+
+class _Depth(threading.local):
+    optimizer = 0
+    backward = 0
+    forward = 0
+
+
+class StepFinder:
+    """Calls ``on_step(boundary)`` at the end of each step, on the thread that ran it.
+
+    Without a choice, the boundary is the first optimizer to step, else ``backward()``, else the
+    first root module with parameters. A better one may turn up later, as when training follows
+    an evaluation: ``on_step`` then gets another ``Boundary`` object, and counts start again.
+
+    Args:
+        on_step: Whatever it raises reaches the script.
+        step_on: The user's choice.
+        every: How many boundaries make one step.
+        on_model: Called once, when the first optimizer is built or the first module is called.
+    """
+
+    def __init__(
+        self,
+        on_step: Callable[[Boundary], None],
+        *,
+        step_on: StepOn | None = None,
+        every: int = 1,
+        on_model: Callable[[], None] | None = None,
+    ) -> None:
+        self.boundary: Boundary | None = None
+        #: Events of each kind so far, chosen or not.
+        self.seen = dict.fromkeys(AUTOMATIC_KINDS, 0)
+        self._on_step = on_step
+        self._on_model = on_model
+        self._wanted = step_on or StepOn()
+        self._every = every
+        self._count = 0
+        self._depth = _Depth()
+        self._listening = False
+        self._settled = False
+        self._optimizer_expected = False
+        self._optimizer_numbers: dict[int, int] = {}
+        self._source: Callable[[], Any] = lambda: None
+        self._rival_calls: dict[int, int] = {}
+        self._watched_class: type | None = None
+
+    def install(self) -> None:
+        """Start watching. Optimizers built before this are not seen."""
+        self._listening = True
+        self._watch_optimizers()
+        self._watch_backward()
+        self._watch_modules(torch.nn.Module)
+
+    def stop(self) -> None:
+        """Make no more calls. Wrappers stay, inert, since removing them could force recompiles."""
+        self._listening = False
+        self._watch_modules(None)
+
+    def settle(self) -> None:
+        """Keep to the chosen model, so that other modules' calls cost nothing more."""
+        self._settled = True
+        if self._watched_class and self.boundary and self.boundary.kind == "forward":
+            model = self._source()
+            self._watch_modules(None if model is None else type(model))
+
+    def forget(self, *, on_model: Callable[[], None] | None = None) -> None:
+        """Start afresh, as a forked process must."""
+        self.boundary = None
+        self.seen = dict.fromkeys(AUTOMATIC_KINDS, 0)
+        self._on_model = on_model
+
+    def _watch_optimizers(self) -> None:
+        label_step = torch.optim.Optimizer.profile_hook_step
+
+        def label_and_watch_step(step: Callable[..., Any]) -> Callable[..., Any]:
+            self._optimizer_built()
+            return self._watched(label_step(step), "optimizer")
+
+        torch.optim.Optimizer.profile_hook_step = staticmethod(label_and_watch_step)  # type: ignore[method-assign,assignment]
+
+    def _watch_backward(self) -> None:
+        torch.autograd.backward = self._watched(torch.autograd.backward, "backward")
+
+    def _watched(self, function: Callable[..., Any], kind: str) -> Callable[..., Any]:
+        depth = self._depth
+
+        @functools.wraps(function)
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or not self._listening or getattr(depth, kind):
+                return function(*args, **kwargs)
+            setattr(depth, kind, 1)
+            try:
+                result = function(*args, **kwargs)
+            finally:
+                setattr(depth, kind, 0)
+            self._ended(kind, args[0] if kind == "optimizer" else None)
+            return result
+
+        hide_from_compiler(watched)
+        return watched
+
+    def _watch_modules(self, cls: type | None) -> None:
+        """See calls of this class's instances through the slot that ``Module.compile`` uses."""
+        if MODULE_CALL_SLOT is None:
+            return
+        if self._watched_class is torch.nn.Module:
+            setattr(torch.nn.Module, MODULE_CALL_SLOT[0], None)
+        elif self._watched_class is not None:
+            delattr(self._watched_class, MODULE_CALL_SLOT[0])
+        self._watched_class = cls
+        if cls is None:
+            return
+        slot, plain_call = MODULE_CALL_SLOT
+        depth = self._depth
+
+        def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or depth.forward:
+                return getattr(module, plain_call)(*args, **kwargs)
+            if self._on_model is not None:
+                self._model_appeared()
+            depth.forward = 1
+            try:
+                result = getattr(module, plain_call)(*args, **kwargs)
+            finally:
+                depth.forward = 0
+            self._ended("forward", module)
+            return result
+
+        hide_from_compiler(call)
+        setattr(cls, slot, call)
+
+    def _optimizer_built(self) -> None:
+        self._optimizer_expected = True
+        self._model_appeared()
+        if self._wanted.kind in ("optimizer", "backward") or (
+            self._wanted.kind == "auto" and self.boundary is None
+        ):
+            self._watch_modules(None)
+
+    def _model_appeared(self) -> None:
+        on_model, self._on_model = self._on_model, None
+        if on_model is not None:
+            on_model()
+
+    def _ended(self, kind: str, source: Any) -> None:
+        self.seen[kind] += 1
+        boundary = self.boundary
+        if boundary and boundary.kind == "optimizer" and kind != "optimizer":
+            return
+        if in_backward() or (kind != "optimizer" and self._depth.optimizer):
+            # An optimizer that steps from a gradient hook never ends a step.
+            self._optimizer_expected &= kind != "optimizer"
+            return
+        if self._on_model is not None:
+            self._model_appeared()
+        if self._wanted.kind == "call":
+            self._await_call()
+        elif boundary and boundary.kind == kind and source is self._source():
+            self._rival_calls.clear()
+            self._count_boundary()
+        elif self._is_wanted(kind, source) and self._takes_over(kind, source):
+            self._choose(Boundary(kind, _describe(kind, source)), source)
+            self._count_boundary()
+
+    def _is_wanted(self, kind: str, source: Any) -> bool:
+        wanted = self._wanted
+        if kind == "forward" and not wanted.which and next(source.parameters(), None) is None:
+            return False  # A loss or a transform.
+        if wanted.kind == "auto":
+            patience_spent = self.seen["backward"] > _BACKWARDS_BEFORE_GIVING_UP
+            return kind == "optimizer" or not self._optimizer_expected or patience_spent
+        if wanted.kind != kind or wanted.which is None:
+            return wanted.kind == kind
+        if wanted.which.isdecimal():
+            numbers = self._optimizer_numbers
+            return numbers.setdefault(id(source), len(numbers) + 1) == int(wanted.which)
+        return type(source).__name__ == wanted.which
+
+    def _takes_over(self, kind: str, source: Any) -> bool:
+        if self.boundary is None:
+            return True
+        if kind != self.boundary.kind:
+            return AUTOMATIC_KINDS.index(kind) < AUTOMATIC_KINDS.index(self.boundary.kind)
+        if self._settled:
+            return False
+        calls = self._rival_calls[id(source)] = self._rival_calls.get(id(source), 0) + 1
+        if self._source() is None and _describe(kind, source) == self.boundary.description:
+            # The script builds its optimizer or model anew: the steps go on as they were.
+            self._source = weakref.ref(source)
+            self._count_boundary()
+            return False
+        return calls >= _CALLS_TO_TAKE_OVER[kind]
+
+    def _choose(self, boundary: Boundary, source: Any) -> None:
+        self.boundary = boundary
+        self._source = (lambda: None) if source is None else weakref.ref(source)
+        self._rival_calls.clear()
+        self._count = 0
+        self._settled = False
+        if boundary.kind in ("optimizer", "backward"):
+            self._watch_modules(None)
+
+    def _await_call(self) -> None:
+        """End a step when the outermost running call of the named function returns."""
+        name = self._wanted.which
+        calls = [frame for frame in frames_from(sys._getframe()) if frame.f_code.co_name == name]
+        if calls:
+            if self.boundary is None:
+                self._choose(Boundary("call", f"{name}()"), None)
+            after_return(calls[-1], "step", self._count_boundary)
+
+    def _count_boundary(self) -> None:
+        self._count += 1
+        if self._listening and self.boundary and self._count % self._every == 0:
+            self._on_step(self.boundary)
+
+
+def _describe(kind: str, source: Any) -> str:
+    if kind == "backward":
+        return "backward()"
+    model = getattr(source, "_orig_mod", source)  # What torch.compile wrapped.
+    return f"{type(model).__name__}.{'step' if kind == 'optimizer' else 'forward'}()"
+
+
+for _method in (StepFinder._ended, StepFinder._model_appeared, StepFinder._count_boundary):
+    hide_from_compiler(_method, callees_too=True)

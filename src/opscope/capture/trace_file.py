@@ -1,0 +1,133 @@
+"""Saving what Kineto recorded, with our header and with labels as the user wrote them.
+
+Kineto's exporter turns a non-ASCII name into ``unknown``, drops newlines, turns backslashes into
+slashes and leaves quotes unescaped. torch's Python exporter does not, but it is several times
+slower and absent from older releases, so we mend the fast one's output as we compress it.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+from opscope.model.files import atomic_path
+
+try:
+    from isal import igzip as gzip
+except ImportError:
+    import gzip  # type: ignore[no-redef]
+
+_CHUNK_BYTES = 1 << 22
+_EVENT_START = b"\n  {\n"
+_SURVIVES_EXPORT = re.compile(r"[ !#-\[\]-~]*")
+_EVENT_HEAD = re.compile(
+    rb'("cat": "(\w+)",\s+"name": )"(.*)"(,\s+"pid": -?\d+,\s+"tid": (-?\d+),\s+'
+    rb'"ts": (\d+)\.(\d{3})(?:,\s+"dur": [\d.]+\s*,\s+"args": \{\s+"External id": (\d+))?)'
+)
+_BASE_TIME = re.compile(rb'"baseTimeNanoseconds": (\d+)')
+_TRACE_NAME = re.compile(rb'"traceName": ".*"')
+
+
+def save_trace(
+    results: Any,
+    path: Path,
+    *,
+    header: Mapping[str, Any],
+    renames: Mapping[str, str] | None = None,
+) -> None:
+    """Write ``path`` atomically, gzipped if it ends in ``.gz``. Kineto allows this only once.
+
+    Args:
+        results: The ``kineto_results`` of a stopped profiler.
+        path: Where to write.
+        header: Keys to add beside ``traceEvents``.
+        renames: Labels to write under another name.
+    """
+    names = _TrueNames(results, renames or {})
+    # Beside the result, since the temporary folder is often small or held in memory.
+    with tempfile.TemporaryDirectory(prefix=".opscope-", dir=path.parent) as scratch:
+        exported = Path(scratch, "trace.json")
+        results.save(str(exported))
+        with (
+            exported.open("rb") as source,
+            atomic_path(path) as partial,
+            _open_for_writing(partial, compress=path.suffix == ".gz") as target,
+        ):
+            added = "".join(f"\n  {json.dumps(k)}: {json.dumps(v)}," for k, v in header.items())
+            title = b'"traceName": ' + json.dumps(path.name).encode()
+            for number, chunk in enumerate(_whole_events(source)):
+                if number == 0:
+                    names.read_base_time(chunk)
+                    chunk = chunk.replace(b"{", b"{" + added.encode(), 1)
+                target.write(_TRACE_NAME.sub(lambda _: title, names.restore(chunk)))
+
+
+def copy_trace(source: Path, path: Path) -> None:
+    """Copy a gzipped trace atomically, unpacking it unless ``path`` ends in ``.gz``."""
+    with (
+        source.open("rb") if path.suffix == ".gz" else gzip.open(source, "rb") as packed,
+        atomic_path(path) as partial,
+        partial.open("wb") as target,
+    ):
+        while chunk := packed.read(_CHUNK_BYTES):
+            target.write(chunk)
+
+
+def _open_for_writing(path: Path, *, compress: bool) -> IO[bytes]:
+    opened: Any = gzip.open(path, "wb", compresslevel=2) if compress else path.open("wb")  # noqa: SIM115
+    return opened  # type: ignore[no-any-return]
+
+
+def _whole_events(source: IO[bytes]) -> Iterator[bytes]:
+    held = b""
+    while block := source.read(_CHUNK_BYTES):
+        held += block
+        cut = held.rfind(_EVENT_START)
+        if cut > 0:
+            yield held[:cut]
+            held = held[cut:]
+    yield held
+
+
+class _TrueNames:
+    """The names that the exporter will damage, found again by thread and start time."""
+
+    def __init__(self, results: Any, renames: Mapping[str, str]) -> None:
+        self._by_start: dict[tuple[int, int], bytes] = {}
+        self._labels_by_id: dict[int, bytes] = {}
+        self._base_ns = 0
+        spellings: dict[str, bytes | None] = {}
+        for event in results.events():
+            try:
+                name = event.name()
+            except UnicodeDecodeError:
+                continue
+            if name not in spellings:
+                intact = name not in renames and name != "kernel"
+                intact = intact and _SURVIVES_EXPORT.fullmatch(name) is not None
+                spellings[name] = None if intact else json.dumps(renames.get(name, name)).encode()
+            if (spelling := spellings[name]) is not None:
+                self._by_start[event.device_resource_id(), event.start_ns()] = spelling
+                if event.is_user_annotation():
+                    self._labels_by_id[event.correlation_id()] = spelling
+
+    def read_base_time(self, head: bytes) -> None:
+        if found := _BASE_TIME.search(head):
+            self._base_ns = int(found[1])
+
+    def restore(self, chunk: bytes) -> bytes:
+        return _EVENT_HEAD.sub(self._restored, chunk) if self._by_start else chunk
+
+    def _restored(self, head: re.Match[bytes]) -> bytes:
+        before, category, _, after, thread, whole_us, fraction, external_id = head.groups()
+        if category == b"gpu_user_annotation":
+            # The device's copy of a label is shifted in time, but shares its id.
+            spelling = self._labels_by_id.get(int(external_id or -1))
+        else:
+            start_ns = self._base_ns + int(whole_us + fraction)
+            spelling = self._by_start.get((int(thread), start_ns))
+        return head[0] if spelling is None else before + spelling + after

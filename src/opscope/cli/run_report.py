@@ -1,0 +1,152 @@
+"""The report of ``run`` and ``demo``, printed while the script may still be running."""
+
+from __future__ import annotations
+
+import argparse
+import shlex
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
+
+from opscope.capture.run_folder import RunFolder
+from opscope.cli.output import emit, print_error, print_warnings
+from opscope.model.errors import OpscopeError
+from opscope.model.report import Notice, Report
+from opscope.model.run import RunRecord
+from opscope.model.units import counted
+from opscope.render.cells import visible
+
+_NOTHING_RECORDED = Notice(
+    "nothing_recorded",
+    "Nothing was recorded: no Python process of the command ran a torch operator that opscope "
+    "could see. Python ignores opscope under -I, -E or -S, and where PYTHONPATH is replaced.",
+)
+
+
+def say(message: str) -> None:
+    """Print progress on stderr."""
+    print(f"opscope: {visible(message)}", file=sys.stderr, flush=True)
+
+
+def analyse(folder: Path) -> Report:
+    """What is printed about a run folder that holds traces."""
+    from opscope.analyses.ops import ops
+    from opscope.readers.load import load
+
+    return ops(load([folder], cache=False))
+
+
+def report_comparison(folders: Sequence[RunFolder], args: argparse.Namespace, to: TextIO) -> None:
+    """Compare the runs of one command on two devices."""
+    base, new = (shlex.quote(str(folder.path)) for folder in folders)
+    say(f"to compare the two runs: opscope diff {base} {new}")
+
+
+class Reporter:
+    """Reports once the window is saved, and again at the end only if there is more to tell."""
+
+    def __init__(self, folder: RunFolder, args: argparse.Namespace, stream: TextIO) -> None:
+        self._folder = folder
+        self._args = args
+        self._stream = stream
+        self._reported: tuple[object, ...] | None = None
+
+    def report_if_ready(self) -> None:
+        """Called while the command runs."""
+        with _contained():
+            self._folder.refresh()
+            if self._reported is None and self._folder.is_ready_to_report():
+                self._report()
+
+    def report_at_end(self) -> None:
+        """Called once the folder is closed."""
+        folder = self._folder
+        with _contained():
+            if self._reported == self._contents():
+                if self._args.output:  # By now it has more step times and redirect counts.
+                    self._emit(warnings=False)
+            elif folder.traces or not folder.run.options["profile"]:
+                self._report()
+            else:
+                self._explain_absence()
+
+    def _contents(self) -> tuple[object, ...]:
+        processes = self._folder.run.processes
+        return (
+            self._folder.traces,
+            [process.step_on for process in processes],
+            [(len(process.redirects), process.warnings) for process in processes],
+        )
+
+    def _report(self) -> None:
+        self._reported = self._contents()
+        self._emit(warnings=True)
+        place = shlex.quote(str(self._folder.path))
+        more = f"; for more, run: opscope ops {place} --by shape" if self._folder.traces else ""
+        say(f"saved in {place}{more}")
+
+    def _emit(self, *, warnings: bool) -> None:
+        run = self._folder.run
+        if self._folder.traces:
+            report = analyse(self._folder.path)
+        else:
+            notices = [notice for process in run.processes for notice in process.warnings]
+            report = Report("Run without profiling", warnings=notices)
+        boundary = _boundary_note(run)
+        report.notes = [*boundary, *report.notes]
+        _add_redirects(report, run)
+        if warnings and self._args.output:
+            for note in boundary:
+                say(note)
+        emit(report, self._args, self._stream)
+
+    def _explain_absence(self) -> None:
+        run = self._folder.run
+        notices = [notice for process in run.processes for notice in process.warnings]
+        if any(process.redirects for process in run.processes) or self._args.output:
+            report = Report("Nothing was recorded", warnings=notices or [_NOTHING_RECORDED])
+            _add_redirects(report, run)
+            emit(report, self._args, self._stream)
+        elif notices or run.exit_status == 0:
+            print_warnings(notices or [_NOTHING_RECORDED])
+        else:
+            say(f"nothing was recorded before the command ended with status {run.exit_status}")
+        if not run.processes and self._args.out is None:
+            self._folder.remove()
+
+
+@contextmanager
+def _contained() -> Iterator[None]:
+    """A report that fails must change neither the script's run nor its exit status."""
+    try:
+        yield
+    except BrokenPipeError:
+        pass
+    except Exception as error:
+        print_error(str(error) if isinstance(error, OpscopeError) else f"No report: {error!r}")
+
+
+def _boundary_note(run: RunRecord) -> list[str]:
+    boundaries = list(dict.fromkeys(p.step_on for p in run.processes if p.step_on))
+    if not boundaries:
+        return []
+    chosen = run.options["step_on"] == "auto"
+    processes = len(run.processes)
+    return [
+        f"A step ends at {' or '.join(boundaries)}"
+        + (f", in each of {counted(processes, 'process', 'processes')}" if processes > 1 else "")
+        + ("; to choose another boundary, give --step-on." if chosen else ".")
+    ]
+
+
+def _add_redirects(report: Report, run: RunRecord) -> None:
+    if run.options["device"] is None:
+        return
+    from opscope.analyses.redirects import redirect_table, redirect_warnings
+
+    redirects = [redirect for process in run.processes for redirect in process.redirects]
+    table = redirect_table(redirects)
+    report.tables[table.name] = table
+    report.warnings += redirect_warnings(redirects)
