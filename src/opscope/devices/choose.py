@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
+from collections.abc import Callable
 
 import torch
 
@@ -11,6 +12,10 @@ from opscope.devices.table import CPU, DeviceKind, accelerator_kinds, kind_of
 from opscope.model.errors import UsageError
 
 DeviceSpec = torch.device | str | int
+
+#: Retargeting and rehearsal add one, so that opscope's own functions follow them as torch's do.
+#: It is given a spec, and returns the device that stands for it or None.
+interpreters: list[Callable[[DeviceSpec], torch.device | None]] = []
 
 
 def present_devices() -> list[torch.device]:
@@ -30,7 +35,7 @@ def best_device() -> torch.device:
     Returns:
         For example ``torch.device("cuda")``, ``torch.device("xpu")`` or ``torch.device("cpu")``.
     """
-    return torch.device(next((kind for kind in accelerator_kinds() if kind.count()), CPU).type)
+    return resolve_device("auto")
 
 
 def resolve_device(spec: DeviceSpec) -> torch.device:
@@ -39,29 +44,33 @@ def resolve_device(spec: DeviceSpec) -> torch.device:
     Raises:
         UsageError: It is not a device, or it is not here. The message lists those that are.
     """
+    for interpret in interpreters:
+        if (stand_in := interpret(spec)) is not None:
+            return stand_in
     if isinstance(spec, str) and spec == "auto":
-        return best_device()
+        return torch.device(next((kind for kind in accelerator_kinds() if kind.count()), CPU).type)
     if isinstance(spec, int) and not isinstance(spec, bool):
         best = best_device()
         if best.type == "cpu" or spec < 0:
-            raise _absent(f"Device {spec} is not here: a number names an accelerator.")
+            raise absent_error(f"Device {spec} is not here: a number names an accelerator.")
         spec = torch.device(best.type, spec)
     try:
         device = torch.device(spec)
     except (RuntimeError, TypeError):
-        raise _absent(f"{spec!r} is not a device.") from None
+        raise absent_error(f"{spec!r} is not a device.") from None
     if device.type in ("cpu", "meta"):
         return torch.device(device.type)
     kind = kind_of(device)
     count = kind.count()
     if count == 0:
-        raise _absent(f"Device {device} is not here: {why_missing(kind)[1]}.")
+        raise absent_error(f"Device {device} is not here: {why_missing(kind)[1]}.")
     if (device.index or 0) >= count:
-        raise _absent(f"Device {device} is not here.")
+        raise absent_error(f"Device {device} is not here.")
     return device
 
 
-def _absent(symptom: str) -> UsageError:
+def absent_error(symptom: str) -> UsageError:
+    """The error for a device that cannot be used, with those that can."""
     present = ", ".join(map(str, present_devices()))
     return UsageError(f"{symptom} Devices here: {present}. For details, run: opscope devices")
 

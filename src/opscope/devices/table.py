@@ -51,7 +51,7 @@ def _host_memory(_: torch.device) -> int | None:
 
 @dataclass(frozen=True)
 class DeviceKind:
-    """One type of device. The defaults describe an accelerator with a ``torch.cuda``-like module."""
+    """One type of device. The defaults suit an accelerator whose module is like torch.cuda."""
 
     #: As torch spells it: ``cuda`` covers ROCm too.
     type: str

@@ -1,5 +1,7 @@
 """Every private torch API that opscope uses. Each accessor gives None where torch lacks it."""
 
+import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 

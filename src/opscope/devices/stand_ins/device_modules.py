@@ -1,0 +1,198 @@
+"""``torch.cuda``, ``torch.xpu``, ``torch.mps`` and ``torch.accelerator``, on another device.
+
+torch itself always gets the truth: told that CUDA is here, it would go on to use it.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+
+from opscope.devices import torch_internals
+from opscope.devices.callers import caller, is_torch, module_of
+from opscope.devices.patching import Function, Patches, with_constructor
+from opscope.devices.stand_ins.host import HostAnswers, InOrderStream, no_effect
+from opscope.devices.stand_ins.policy import ANY_ACCELERATOR, NOT_ANSWERED, Policy, source_of
+
+_QUESTIONS = ("is_available", "device_count", "current_accelerator")
+# Their answers have another shape for each vendor, so the target's own cannot be passed on.
+_VENDOR_SHAPED = ("get_device_properties", "get_device_capability")
+# Calling these needs no device.
+_LEFT_ALONE = ("cudaStatus", "default_generators", "get_gencode_flags")
+_SUBMODULES = ("memory", "random")
+_MARKERS = {
+    "nvtx": ("range_push", "range_pop", "range_start", "range_end", "range", "mark"),
+    "profiler": ("start", "stop", "profile"),
+}
+_NO_MARKERS = "markers and switches for the vendor's profiler do nothing; use record_function."
+
+
+def replace_device_modules(patches: Patches, policy: Policy) -> None:
+    """Answer every public function of each foreign device's module."""
+    host = HostAnswers(policy)
+    for source in policy.foreign:
+        _DeviceModule(patches, policy, host, source).replace()
+    if not policy.kind.is_accelerator:
+        _DeviceModule(patches, policy, host, ANY_ACCELERATOR).replace()
+        _replace_generic_classes(patches, policy, host)
+
+    @patches.around(torch.Tensor, "record_stream")
+    def record_stream(original: Function, tensor: torch.Tensor, stream: Any) -> None:
+        if not isinstance(stream, InOrderStream):
+            original(tensor, stream)
+
+
+def _replace_generic_classes(patches: Patches, policy: Policy, host: HostAnswers) -> None:
+    def construct(real: type, *args: Any, **kwargs: Any) -> Any:
+        if is_torch(caller()):
+            return real(*args, **kwargs)
+        answer, change = host.table()[real.__name__]
+        named = source_of(args[0] if args else kwargs.get("device"))
+        source = named[0] if named and named[0] in policy.foreign else policy.seen_device.type
+        policy.note(f"torch.{real.__name__}", source, change)
+        return answer()
+
+    for real in (torch.Event, torch.Stream):
+        patches.set(torch, real.__name__, with_constructor(real, partial(construct, real)))
+
+
+class _DeviceModule:
+    def __init__(self, patches: Patches, policy: Policy, host: HostAnswers, source: str) -> None:
+        self._patches = patches
+        self._policy = policy
+        self._host = host
+        self._answers = host.table()
+        self._source = source
+        self._module = getattr(torch, source)
+
+    def replace(self) -> None:
+        names = [
+            name
+            for name in self._module.__all__
+            if name not in (*_QUESTIONS, *_LEFT_ALONE) and not name.endswith(("Tensor", "Storage"))
+        ]
+        for name in names:
+            value = getattr(self._module, name, None)
+            if inspect.isclass(value):
+                self._replace_class(name, value)
+            elif callable(value):
+                for owner in (self._module, *(vars(self._module).get(s) for s in _SUBMODULES)):
+                    if owner is not None and getattr(owner, name, None) is value:
+                        self._patches.wrap(owner, name, partial(self._function, name))
+        self._replace_questions()
+        self._replace_markers()
+        if starter := torch_internals.device_starter(self._module):
+            self._patches.set(self._module, starter, self._refuse_to_start)
+
+    def _refuse_to_start(self) -> None:
+        why = "it reaches the device by a way that cannot be redirected"
+        self._policy.refuse(f"A call into torch.{self._source}", self._source, why)
+
+    def _function(self, name: str, original: Function) -> Function:
+        def function(*args: Any, **kwargs: Any) -> Any:
+            frame = caller()
+            if is_torch(frame):
+                if name.startswith("manual_seed") and module_of(frame) == "torch.random":
+                    self._host.seeded_by_script = True
+                return original(*args, **kwargs)
+            call = f"torch.{self._source}.{name}"
+            real = partial(original, *args, **kwargs)
+            answer = self._policy.answer_without_device(call, self._source, real)
+            return self._answer(name, args, kwargs) if answer is NOT_ANSWERED else answer
+
+        return function
+
+    def _replace_class(self, name: str, real: type) -> None:
+        if issubclass(real, BaseException):
+            return
+        original = real.__new__
+
+        # The class stays itself, for annotations and isinstance. What this returns is not an
+        # instance of it, so its own __init__ does not run.
+        def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+            if cls is real and not is_torch(caller()) and not _selects_nothing(name, args):
+                return self._answer(name, args, kwargs)
+            return original(cls) if original is object.__new__ else original(cls, *args, **kwargs)
+
+        with suppress(TypeError):  # A class written in C refuses; its use starts the device.
+            self._patches.set(real, "__new__", staticmethod(new))
+
+    def _answer(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        policy, call = self._policy, f"torch.{self._source}.{name}"
+        own = getattr(policy.kind.module, name, None)
+        if policy.kind.indexed and own is not None and name not in _VENDOR_SHAPED:
+            policy.note(call, self._source)
+            return self._forward(call, own, args, kwargs)
+        if name not in self._answers:
+            policy.refuse(call, self._source, f"{policy.kind.label} has nothing like it")
+        answer, change = self._answers[name]
+        policy.note(call, self._source, change)
+        result = answer(*args, **kwargs)
+        if name == "get_device_capability" and self._source != "cuda":
+            return {}
+        return result
+
+    def _forward(self, call: str, own: Function, args: Any, kwargs: Any) -> Any:
+        try:
+            bound = inspect.signature(own).bind(*args, **kwargs)
+        except TypeError as error:
+            why = f"{self._policy.kind.label}'s function of that name differs ({error})"
+            self._policy.refuse(call, self._source, why)
+        except ValueError:
+            return own(*args, **kwargs)
+        if (device := bound.arguments.get("device")) is not None:
+            bound.arguments["device"] = self._policy.route("", device) or device
+        return own(*bound.args, **bound.kwargs)
+
+    def _replace_questions(self) -> None:
+        policy, source = self._policy, self._source
+        questions: list[tuple[Any, str, Callable[[], Any], Any]] = [
+            (self._module, "is_available", lambda: True, False),
+            (self._module, "device_count", policy.device_count, 0),
+            (self._module, "current_accelerator", lambda: policy.seen_device, None),
+            (getattr(torch.backends, source, None), "is_available", lambda: True, False),
+            (getattr(torch.backends, source, None), "is_built", lambda: True, False),
+        ]
+        for owner, name, present, absent in questions:
+            if owner is not None:
+                call = f"{owner.__name__}.{name}"
+                self._patches.wrap(owner, name, partial(self._question, call, present, absent))
+
+    def _question(self, call: str, present: Callable[[], Any], absent: Any, _: Any) -> Function:
+        def question(*args: Any, **kwargs: Any) -> Any:
+            frame = caller()
+            if is_torch(frame) or not self._policy.is_available(self._source, frame):
+                return absent
+            self._policy.note(call, self._source)
+            return present()
+
+        return question
+
+    def _replace_markers(self) -> None:
+        def marker(call: str, original: Function) -> Function:
+            def ignored(*args: Any, **kwargs: Any) -> Any:
+                if is_torch(caller()):
+                    return original(*args, **kwargs)
+                self._policy.note(call, self._source, _NO_MARKERS)
+                return no_effect()
+
+            return ignored
+
+        for part, names in _MARKERS.items():
+            if (owner := getattr(self._module, part, None)) is not None:
+                for name in names:
+                    self._patches.wrap(owner, name, partial(marker, f"{owner.__name__}.{name}"))
+
+
+def _selects_nothing(name: str, args: tuple[Any, ...]) -> bool:
+    """Whether a block that selects a device is one of those that torch lets pass without one."""
+    if not args:
+        return False
+    if name == "device_of":
+        return True
+    return name == "device" and isinstance(args[0], int) and args[0] < 0

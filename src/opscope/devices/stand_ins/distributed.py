@@ -1,0 +1,128 @@
+"""Process groups and data parallelism, on another device."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+from opscope.devices.callers import caller, is_torch
+from opscope.devices.patching import Function, Patches
+from opscope.devices.stand_ins.policy import ANY_ACCELERATOR, Policy, source_of
+from opscope.devices.table import kind_of
+
+#: Given a wrapper that was built with device ids, and the device of the first.
+OnWrapped = Callable[[torch.nn.Module, Any], None]
+
+_ONE_REPLICA = "the target runs one replica, so batches are not split."
+
+
+def replace_distributed(patches: Patches, policy: Policy, on_wrapped: OnWrapped | None) -> None:
+    """Choose the target's backend, and fit device ids to it."""
+    _edit(patches, DataParallel, "__init__", partial(_data_parallel, policy, on_wrapped))
+    if not dist.is_available():
+        return
+    for owner in (dist, dist.distributed_c10d):
+        for name in ("init_process_group", "new_group"):
+            _edit(patches, owner, name, partial(_group, policy, name))
+        _edit(patches, owner, "barrier", partial(_barrier, policy))
+    for source in policy.foreign:
+        name = f"is_{kind_of(source).collective_backend}_available"
+        if name != "is_gloo_available":
+            patches.around(dist, name)(partial(_backend_available, policy, source, name))
+    for owner in (dist, dist.device_mesh):
+        _edit(patches, owner, "init_device_mesh", partial(_mesh, policy))
+    _edit(patches, DistributedDataParallel, "__init__", partial(_ddp, policy, on_wrapped))
+
+
+def _edit(patches: Patches, owner: Any, name: str, edit: Callable[[dict[str, Any]], Any]) -> None:
+    """Let ``edit`` change a function's arguments by name; what it returns runs after the call."""
+
+    @patches.around(owner, name)
+    def edited(original: Function, *args: Any, **kwargs: Any) -> Any:
+        bound = inspect.signature(original).bind(*args, **kwargs)
+        afterwards = edit(bound.arguments)
+        result = original(*bound.args, **bound.kwargs)
+        if afterwards is not None:
+            afterwards()
+        return result
+
+
+def _backend_available(policy: Policy, source: str, name: str, original: Function) -> bool:
+    frame = caller()
+    if is_torch(frame):
+        return bool(original())
+    if available := policy.is_available(source, frame):
+        policy.note(f"torch.distributed.{name}", source)
+    return available
+
+
+def _group(policy: Policy, name: str, arguments: dict[str, Any]) -> None:
+    own = policy.kind.collective_backend
+    target = policy.target.type
+    fitting = own if own == "gloo" else f"cpu:gloo,{target}:{own}"
+    given = str(arguments.get("backend") or "").lower()
+    named = {part.rpartition(":")[2] for part in given.split(",")}
+    for source in policy.foreign:
+        theirs = kind_of(source).collective_backend
+        if theirs != "gloo" and theirs in named:
+            change = f"{own} replaces {theirs}, so the times of collectives are not comparable."
+            policy.note(f"{name}({theirs})", source, change)
+            arguments["backend"] = fitting
+            arguments.pop("pg_options", None)
+    if given == "gloo" and policy.kind.is_accelerator and not _gloo_reaches(target):
+        if own == "gloo":
+            return
+        policy.note(f"{name}(gloo)", "cpu", f"{own} carries the tensors that are on {target}.")
+        arguments["backend"] = fitting
+    if (device := arguments.get("device_id")) is not None:
+        routed = policy.route(f"{name}(device_id=)", device) or device
+        arguments["device_id"] = routed if policy.kind.indexed else None
+
+
+def _gloo_reaches(device_type: str) -> bool:
+    return device_type in dist.Backend.backend_capability["gloo"]
+
+
+def _barrier(policy: Policy, arguments: dict[str, Any]) -> None:
+    if ids := arguments.get("device_ids"):
+        arguments["device_ids"] = _fit_ids(policy, "barrier(device_ids=)", ids)
+
+
+def _mesh(policy: Policy, arguments: dict[str, Any]) -> None:
+    if policy.route("init_device_mesh", arguments["device_type"]) is not None:
+        arguments["device_type"] = policy.target.type
+
+
+def _fit_ids(policy: Policy, call: str, ids: Any) -> list[int] | None:
+    routed = [policy.route(call, each) or each for each in ids]
+    if not policy.kind.indexed:
+        return None
+    indices = [(source_of(each) or (ANY_ACCELERATOR, None))[1] for each in routed]
+    current = policy.kind.current_index()
+    return list(dict.fromkeys(current if index is None else index for index in indices))
+
+
+def _ddp(policy: Policy, on_wrapped: OnWrapped | None, arguments: dict[str, Any]) -> Any:
+    if not (ids := arguments.get("device_ids")):
+        return None
+    arguments["device_ids"] = _fit_ids(policy, "DistributedDataParallel(device_ids=)", ids)
+    arguments["output_device"] = None
+    return on_wrapped and partial(on_wrapped, arguments["self"], ids[0])
+
+
+def _data_parallel(policy: Policy, on_wrapped: OnWrapped | None, arguments: dict[str, Any]) -> Any:
+    ids = arguments.get("device_ids")
+    if not policy.kind.indexed:
+        # torch ignores the ids where it finds no accelerator.
+        policy.note("DataParallel", policy.seen_device.type, _ONE_REPLICA)
+        arguments["device_ids"] = [0]
+    elif ids:
+        arguments["device_ids"] = _fit_ids(policy, "DataParallel(device_ids=)", ids)
+    arguments["output_device"] = None
+    return on_wrapped and partial(on_wrapped, arguments["self"], ids[0] if ids else 0)
