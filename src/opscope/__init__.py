@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from opscope.model.version import VERSION as __version__  # noqa: N811
 
 if TYPE_CHECKING:
+    from opscope.analyses.ops import ops as ops
     from opscope.devices.choose import best_device as best_device
     from opscope.devices.default import default_device as default_device
     from opscope.devices.default import set_default_device as set_default_device
@@ -17,12 +18,17 @@ if TYPE_CHECKING:
     from opscope.model.report import Finding as Finding
     from opscope.model.report import Report as Report
     from opscope.model.report import Table as Table
+    from opscope.model.trace import Trace as Trace
+    from opscope.readers.load import load as load
 
 _HOMES = {
     "Finding": "opscope.model.report",
     "OpscopeError": "opscope.model.errors",
     "Report": "opscope.model.report",
     "Table": "opscope.model.report",
+    "Trace": "opscope.model.trace",
+    "load": "opscope.readers.load",
+    "ops": "opscope.analyses.ops",
     "best_device": "opscope.devices.choose",
     "default_device": "opscope.devices.default",
     "set_default_device": "opscope.devices.default",

@@ -1,0 +1,94 @@
+"""The columns of the operator and kernel tables, and the keys that they sort by."""
+
+import re
+
+from opscope.model.errors import UsageError
+from opscope.model.report import Column
+from opscope.model.units import Unit
+
+_TIME, _SHARE, _BYTES = Unit.MICROSECONDS, Unit.PERCENT, Unit.BYTES
+
+NAME = Column("name", "Name", Unit.NAME, "The operator, label or runtime call.")
+SHAPES = Column("shapes", "Input shapes", Unit.CODE, "The sizes of each argument.")
+STACK = Column("stack", "Stack", Unit.CODE, "The Python frames around it, innermost first.")
+SELF_CPU = Column("self_cpu_us", "Self CPU", _TIME, "Host time outside the rows that it calls.")
+SELF_CPU_SHARE = Column(
+    "self_cpu_percent", "Self CPU %", _SHARE, "Its share of all self CPU time.", drop_order=3
+)
+CPU_TOTAL = Column(
+    "cpu_total_us", "CPU total", _TIME, "Host time, with the rows that it calls.", drop_order=1
+)
+CPU_AVERAGE = Column("cpu_avg_us", "CPU avg", _TIME, "CPU total for each call.", drop_order=6)
+SELF_DEVICE = Column(
+    "self_device_us", "Self {device}", _TIME, "The time of the device work that it launched itself."
+)
+SELF_DEVICE_SHARE = Column(
+    "self_device_percent", "Self {device} %", _SHARE, "Its share of all device time.", drop_order=2
+)
+DEVICE_TOTAL = Column(
+    "device_total_us",
+    "{device} total",
+    _TIME,
+    "Device time, with that of the rows that it calls.",
+    drop_order=1,
+)
+DEVICE_AVERAGE = Column(
+    "device_avg_us", "{device} avg", _TIME, "Device total for each call.", drop_order=6
+)
+SELF_CPU_BYTES = Column(
+    "self_cpu_bytes",
+    "Self CPU mem",
+    _BYTES,
+    "Host bytes allocated less those freed, outside the rows that it calls.",
+    drop_order=2,
+)
+CPU_BYTES = Column(
+    "cpu_bytes", "CPU mem", _BYTES, "The same, with the rows that it calls.", drop_order=5
+)
+SELF_DEVICE_BYTES = Column(
+    "self_device_bytes",
+    "Self {device} mem",
+    _BYTES,
+    "Device bytes allocated less those freed, outside the rows that it calls.",
+    drop_order=2,
+)
+DEVICE_BYTES = Column(
+    "device_bytes", "{device} mem", _BYTES, "The same, with the rows that it calls.", drop_order=4
+)
+KERNEL_NAME = Column("name", "Name", Unit.NAME, "The kernel, copy or memset.")
+KERNEL_TIME = Column("self_device_us", "{device} time", _TIME, "The sum of its durations.")
+KERNEL_SHARE = Column(
+    "self_device_percent", "{device} %", _SHARE, "Its share of all device time.", drop_order=1
+)
+KERNEL_AVERAGE = Column("device_avg_us", "{device} avg", _TIME, "Its mean duration.", drop_order=2)
+ALL_SELF_CPU = Column(
+    "self_cpu_us", "Self CPU time", _TIME, "The sum of self CPU time, over all threads."
+)
+
+_TORCH_KEYS = {
+    "key": "name",
+    "count": "calls",
+    "cpu_time": "cpu_avg_us",
+    "cpu_time_total": "cpu_total_us",
+    "self_cpu_time_total": "self_cpu_us",
+    "device_time": "device_avg_us",
+    "device_time_total": "device_total_us",
+    "self_device_time_total": "self_device_us",
+    "cpu_memory_usage": "cpu_bytes",
+    "self_cpu_memory_usage": "self_cpu_bytes",
+    "device_memory_usage": "device_bytes",
+    "self_device_memory_usage": "self_device_bytes",
+}
+_SHARES = {"self_cpu_percent": "self_cpu_us", "self_device_percent": "self_device_us"}
+
+
+def sort_column(key: str) -> str:
+    """The column that one of our keys, or one of torch's, stands for."""
+    neutral = re.sub(r"cuda|xpu|rocm|hip|mtia|hpu|npu|mps|privateuse1|privateuseone", "device", key)
+    column = {**_TORCH_KEYS, **_SHARES}.get(neutral, neutral)
+    if column not in _TORCH_KEYS.values():
+        raise UsageError(
+            f"Cannot sort by {key!r}. Choose from: {', '.join(_TORCH_KEYS.values())}; or torch's "
+            f"{', '.join(list(_TORCH_KEYS)[1:])}, where cuda or xpu may stand for device."
+        )
+    return column

@@ -1,0 +1,224 @@
+"""From one file's raw columns to a Trace: sorted, nested and linked."""
+
+from typing import Any
+
+import numpy as np
+from msgspec import json
+
+from opscope.model import nesting
+from opscope.model.arrays import Integers, Mask, Rows, distinct_pairs
+from opscope.model.kinds import Kind, is_copy, is_device_work, is_host
+from opscope.model.spans import DeviceSpans, HostSpans, MemoryEvents, NestedSpans
+from opscope.model.trace import Details, Inputs, Step, Trace
+from opscope.model.units import counted
+from opscope.readers import links
+from opscope.readers.catalogue import Catalogue, build_catalogue
+from opscope.readers.categories import is_pageable
+from opscope.readers.collector import Collector
+from opscope.readers.damage import Damage, at_event
+from opscope.readers.extras import inputs_from
+from opscope.readers.header import Header
+from opscope.readers.health import check_health
+from opscope.readers.signatures import OUT_OF_MEMORY
+from opscope.readers.timing import RawColumns, Timing
+from opscope.readers.vendors import memory_device
+
+
+def assemble(collector: Collector, header: Header, source: str, damage: Damage) -> Trace:
+    """Consume the collector's columns."""
+    spans, points = collector.spans.release(), collector.points.release()
+    records, copies = collector.memory.release(), collector.copies.release()
+    codes, indices, device_of_record = _memory_devices(records)
+    catalogue = build_catalogue(collector, header, set(zip(codes, indices, strict=True)))
+
+    timing = Timing(spans, points, catalogue, damage)
+    timing.settle(collector.unfinished)
+    kept = timing.kept
+    _report_signatures(spans, kept, catalogue, damage)
+    sound_records = timing.plausible(records["time"])
+    if lost := int((~sound_records).sum()):
+        damage.add("bad_timestamps", at_event("[memory]", records["time"][~sound_records][0]), lost)
+
+    times = np.concatenate([spans["start"][kept], records["time"][sound_records]])
+    first = int(times.min()) if len(times) else 0
+    last = int(times.max(initial=first))
+    del times
+    for column in (spans["start"], records["time"], points["time"]):
+        column -= first
+    spans["kind"] = kind = catalogue.kind[spans["signature"]]
+    spans["track"] = catalogue.track[spans["signature"]]
+    links.rehome_runtime_calls(spans, kept)
+
+    inputs, input_numbers = _distinct_inputs(collector)
+    rows = _in_order(spans, kept & is_host(kind))
+    host = HostSpans(
+        **_nested_columns(spans, rows, catalogue),
+        inputs=input_numbers[spans.pop("inputs")[rows]],
+        forward=np.full(len(rows), -1, np.int32),
+    )
+    sequence, forward_thread = spans.pop("sequence")[rows], spans.pop("forward_thread")[rows]
+    links.link_backward(host, sequence, forward_thread, points, catalogue)
+    del sequence, forward_thread
+
+    def nested(wanted: Kind) -> NestedSpans:
+        chosen = _in_order(spans, kept & (kind == wanted))
+        return NestedSpans(**_nested_columns(spans, chosen, catalogue))
+
+    def launched(wanted: Mask) -> DeviceSpans:
+        chosen = _in_order(spans, kept & wanted)
+        table = _device_table(spans, chosen, copies, catalogue)
+        links.link_launches(host, spans["correlation"][rows], table, spans["correlation"][chosen])
+        links.link_by_flows(host, table, points, catalogue)
+        return table
+
+    device = launched(is_device_work(kind))
+    _mark_pageable(device, collector, catalogue)
+    devices = [memory_device(*pair, catalogue.vendor) for pair in zip(codes, indices, strict=True)]
+    records["device"] = np.array([catalogue.names[d] for d in devices], np.int32)[device_of_record]
+    trace = Trace(
+        source=source,
+        files=[source],
+        names=list(catalogue.names),
+        tracks=catalogue.tracks,
+        inputs=inputs,
+        details=list(collector.details),
+        host=host,
+        device=device,
+        marks=launched(kind >= Kind.DEVICE_LABEL),
+        frames=nested(Kind.FRAME),
+        modules=nested(Kind.MODULE),
+        lines=nested(Kind.LINE),
+        memory=_memory_table(records, sound_records, catalogue),
+        steps=_steps(host, spans["signature"][rows], catalogue),
+        windows=[
+            (0, int((spans["start"] + spans["duration"]).max(where=kept, initial=last - first)))
+        ],
+        origin=(header.base_time + first) % 2**63,
+        rank=header.rank,
+        world_size=header.world_size,
+        host_name=header.host_name,
+        device_label=catalogue.vendor.label if catalogue.vendor else None,
+        device_names=catalogue.device_names,
+        header=header.kept,
+        warnings=[],
+        notes=[],
+    )
+    if collector.unused:
+        unused = counted(collector.unused, "counter, instant or asynchronous event")
+        trace.notes.append(f"No analysis uses the trace's {unused}.")
+    check_health(trace, timing.unfinished[rows], first, damage)
+    trace.warnings = damage.notices()
+    return trace
+
+
+def _report_signatures(spans: RawColumns, kept: Mask, catalogue: Catalogue, damage: Damage) -> None:
+    """Count the events whose category is unknown, or whose name needed mending."""
+    names = list(catalogue.names)
+    mended = np.zeros(len(catalogue.kind), bool)
+    for number in np.flatnonzero(catalogue.kind == Kind.FRAME).tolist():
+        mended[number] = names[catalogue.name[number]] != catalogue.written_names[number]
+    flags = {"unknown_categories": catalogue.unknown_category, "unescaped_backslashes": mended}
+    for code, flagged in flags.items():
+        if flagged.any() and len(rows := np.flatnonzero(kept & flagged[spans["signature"]])):
+            number = spans["signature"][rows[0]]
+            place = at_event(names[catalogue.name[number]], spans["start"][rows[0]])
+            damage.add(code, f"{place} in {catalogue.categories[number][:40]}", len(rows))
+
+
+def _in_order(spans: RawColumns, wanted: Mask) -> Rows:
+    """The wanted rows by track, then start, then outermost first."""
+    rows = np.flatnonzero(wanted)
+    # Two stable sorts of nearly sorted data are much faster than one sort by every key.
+    rows = rows[np.argsort(spans["start"][rows], kind="stable")]
+    rows = rows[np.argsort(spans["track"][rows], kind="stable")]
+    start, track = spans["start"][rows], spans["track"][rows]
+    same = (start[1:] == start[:-1]) & (track[1:] == track[:-1])
+    if same.any():
+        tied = np.flatnonzero(np.append(same, False) | np.append(False, same))
+        ties = rows[tied]
+        # Among equal ranges, ids are given out from the outside in.
+        keys = [spans[name][ties] for name in ("correlation", "external")]
+        keys += [spans["kind"][ties] >= Kind.RUNTIME, -spans["duration"][ties]]
+        rows[tied] = ties[np.lexsort((*keys, start[tied], track[tied]))]
+    return rows
+
+
+def _columns(spans: RawColumns, rows: Rows, catalogue: Catalogue) -> dict[str, Any]:
+    columns = {
+        name: spans[name][rows] for name in ("kind", "track", "start", "duration", "details")
+    }
+    name = catalogue.name[spans["signature"][rows]]
+    return {**columns, "name": name, "selected": np.ones(len(rows), bool)}
+
+
+def _nested_columns(spans: RawColumns, rows: Rows, catalogue: Catalogue) -> dict[str, Any]:
+    columns = _columns(spans, rows, catalogue)
+    track, start = columns["track"], columns["start"]
+    end = start + np.where(columns["kind"] == Kind.HOST_COLLECTIVE, 0, columns["duration"])
+    parent = nesting.find_parents(track, start, end)
+    stop = nesting.subtree_stops(parent)
+    nested_duration = nesting.nested_ends(track, start, end, stop) - start
+    return {**columns, "parent": parent, "subtree_stop": stop, "nested_duration": nested_duration}
+
+
+def _device_table(
+    spans: RawColumns, rows: Rows, copies: RawColumns, catalogue: Catalogue
+) -> DeviceSpans:
+    size = np.full(len(rows), -1, np.int64)
+    if len(copies["span"]):
+        position = np.searchsorted(copies["span"], rows).clip(max=len(copies["span"]) - 1)
+        size = np.where(copies["span"][position] == rows, copies["size"][position], -1)
+    unlinked = np.full(len(rows), -1, np.int32)
+    columns = _columns(spans, rows, catalogue)
+    return DeviceSpans(**columns, launch=unlinked, owner=unlinked.copy(), size=size)
+
+
+def _mark_pageable(device: DeviceSpans, collector: Collector, catalogue: Catalogue) -> None:
+    names = list(catalogue.names)
+    copies = np.flatnonzero(is_copy(device.kind))
+    pageable = np.zeros(len(names), bool)
+    for number in np.flatnonzero(np.bincount(device.name[copies])).tolist():
+        pageable[number] = is_pageable(names[number])
+    if len(rows := copies[pageable[device.name[copies]]]):
+        device.details[rows] = collector.details[Details(pageable=True)]
+
+
+def _distinct_inputs(collector: Collector) -> tuple[list[Inputs], Rows]:
+    """Parse each raw value once. Those that differ only in spelling become one."""
+    distinct: dict[bytes, tuple[int, Inputs]] = {}
+    numbers = []
+    for raw in collector.inputs:
+        inputs = inputs_from(raw)
+        numbers.append(distinct.setdefault(json.encode(inputs), (len(distinct), inputs))[0])
+    return [inputs for _, inputs in distinct.values()], np.array(numbers, np.int32)
+
+
+def _memory_devices(records: RawColumns) -> tuple[list[int], list[int], Rows]:
+    """The distinct device types and indices, and which of them each record has."""
+    code = records.pop("device_type").clip(0, 2**20)
+    index = np.where(code == 0, -1, records.pop("device_index").clip(-1, 2**20))
+    if not code.any():
+        return [0], [-1], code
+    codes, indices, numbers = distinct_pairs(code, index)
+    return codes.tolist(), indices.tolist(), numbers
+
+
+def _memory_table(records: RawColumns, sound: Mask, catalogue: Catalogue) -> MemoryEvents:
+    rows = np.flatnonzero(sound)
+    rows = rows[np.argsort(records["time"][rows], kind="stable")]
+    signature = records.pop("signature")[rows]
+    return MemoryEvents(
+        **{name: records.pop(name)[rows] for name in list(records)},
+        track=catalogue.track[signature],
+        out_of_memory=catalogue.named(OUT_OF_MEMORY)[signature],
+        selected=np.ones(len(rows), bool),
+    )
+
+
+def _steps(host: HostSpans, signature: Integers, catalogue: Catalogue) -> list[Step]:
+    steps = []
+    for row in np.flatnonzero(host.kind == Kind.STEP).tolist():
+        number = int(catalogue.written_names[signature[row]].partition("#")[2])
+        start = int(host.start[row])
+        steps.append(Step(number, start, start + int(host.duration[row])))
+    return sorted(steps, key=lambda step: step.start)

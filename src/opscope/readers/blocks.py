@@ -1,0 +1,172 @@
+"""A file as blocks of UTF-8, whatever its compression and encoding."""
+
+import codecs
+import itertools
+import json
+import sys
+import threading
+import zlib
+from collections.abc import Callable, Generator, Iterator
+from queue import Queue
+from typing import Any, BinaryIO
+
+from opscope.readers.damage import Damage, at_byte
+from opscope.readers.limits import TRACE_BYTES
+
+BLOCK_BYTES = 1 << 20
+_GZIP_MAGIC = b"\x1f\x8b"
+# The second is the skippable frame that pzstd starts with.
+_ZSTD_MAGICS = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")
+_GZIP_TRAILER_BYTES = 8
+
+#: Makes a decompressor with the interface of ``bz2.BZ2Decompressor``; and the errors it raises.
+_Codec = tuple[Callable[[], Any], tuple[type[Exception], ...]]
+
+
+def read_blocks(
+    file: BinaryIO, damage: Damage, on_read: Callable[[int], None] | None = None
+) -> Generator[bytes, None, None]:
+    """Yield the text in blocks; ``on_read`` hears how many bytes each read took from the file."""
+    blocks = _stored_blocks(file, on_read)
+    # A download tool may have compressed a compressed file again.
+    for _ in range(2):
+        head, blocks = _peek(blocks)
+        if head.startswith(_GZIP_MAGIC):
+            blocks = _decompressed(blocks, _gzip(), damage)
+        elif head.startswith(_ZSTD_MAGICS):
+            blocks = _decompressed(blocks, _zstd(), damage)
+    total = 0
+    for block in _as_utf8(blocks):
+        total += len(block)
+        TRACE_BYTES.check(total)
+        yield block
+
+
+def read_ahead(blocks: Iterator[bytes]) -> Generator[bytes, None, None]:
+    """Produce the blocks on another thread. Decompression frees the GIL, so it is then free."""
+    ready: Queue[bytes | Exception | None] = Queue(maxsize=4)
+    abandoned = threading.Event()
+
+    def produce() -> None:
+        try:
+            for block in blocks:
+                ready.put(block)
+                if abandoned.is_set():
+                    return
+            ready.put(None)
+        except Exception as error:
+            ready.put(error)
+
+    producer = threading.Thread(target=produce, name="opscope-read", daemon=True)
+    try:
+        producer.start()
+    except RuntimeError:  # No thread can start while Python exits, or under a tight memory cap.
+        yield from blocks
+        return
+    try:
+        while (item := ready.get()) is not None:
+            if isinstance(item, Exception):
+                raise item
+            yield item
+    finally:
+        abandoned.set()
+        while not ready.empty():
+            ready.get()
+        producer.join()
+
+
+def _stored_blocks(file: BinaryIO, on_read: Callable[[int], None] | None) -> Iterator[bytes]:
+    while block := file.read(BLOCK_BYTES):
+        if on_read:
+            on_read(len(block))
+        yield block
+
+
+def _peek(blocks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
+    """At least four bytes of the start, which a pipe may deliver singly, and the whole again."""
+    head = b""
+    for block in blocks:
+        head += block
+        if len(head) >= 4:
+            break
+    return head, itertools.chain([head], blocks)
+
+
+def _as_utf8(blocks: Iterator[bytes]) -> Iterator[bytes]:
+    head, blocks = _peek(blocks)
+    encoding = json.detect_encoding(head)
+    if encoding != "utf-8" and head[:4].decode(encoding, "ignore").strip()[:1] not in "{[":
+        # Binary data, to be named for what it is. After a byte order mark it is text all the same.
+        encoding = encoding if encoding in ("utf-8-sig", "utf-16") else "utf-8"
+    if encoding == "utf-8-sig":
+        yield next(blocks).removeprefix(codecs.BOM_UTF8)
+    if encoding.startswith("utf-8"):
+        yield from blocks
+    else:
+        yield from (text.encode() for text in codecs.iterdecode(blocks, encoding, "replace"))
+
+
+def _decompressed(blocks: Iterator[bytes], codec: _Codec, damage: Damage) -> Iterator[bytes]:
+    """Every byte that can be had, over any number of members, in blocks of bounded size."""
+    new_decompressor, errors = codec
+    decompressor, produced = new_decompressor(), 0
+    # The checksum goes in by itself, so that a bad one does not take the last block with it.
+    pieces = (
+        piece
+        for block in blocks
+        for piece in (block[:-_GZIP_TRAILER_BYTES], block[-_GZIP_TRAILER_BYTES:])
+    )
+    try:
+        for piece in pieces:
+            while piece or not (decompressor.eof or decompressor.needs_input):
+                if decompressor.eof:
+                    if not (piece := piece.lstrip(b"\0")):
+                        break
+                    decompressor = new_decompressor()
+                block = decompressor.decompress(piece, BLOCK_BYTES)
+                piece = decompressor.unused_data if decompressor.eof else b""
+                produced += len(block)
+                yield block
+    except errors:
+        damage.add("corrupt_compression", f"after byte {produced:,}")
+    else:
+        if not decompressor.eof:
+            damage.add("truncated", at_byte(produced))
+
+
+class _GzipMember:
+    """A zlib-style decompressor behind the interface that newer decompressors share."""
+
+    def __init__(self, library: Any) -> None:
+        self._inner = library.decompressobj(wbits=16 + zlib.MAX_WBITS)
+        self.needs_input, self.eof, self.unused_data = True, False, b""
+
+    def decompress(self, data: bytes, max_length: int) -> bytes:
+        block: bytes = self._inner.decompress(self._inner.unconsumed_tail + data, max_length)
+        self.needs_input = len(block) < max_length
+        self.eof, self.unused_data = self._inner.eof, self._inner.unused_data
+        return block
+
+
+def fastest_zlib() -> Any:
+    """isal's drop-in for zlib where it has a wheel, else zlib."""
+    try:
+        from isal import isal_zlib
+    except ImportError:
+        return zlib
+    return isal_zlib
+
+
+def _gzip() -> _Codec:
+    library = fastest_zlib()
+    return lambda: _GzipMember(library), (library.error,)
+
+
+def _zstd() -> _Codec:
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
+    # `zstd --long=31` needs a larger window than decoders allow by default.
+    options = {int(zstd.DecompressionParameter.window_log_max): 31}
+    return lambda: zstd.ZstdDecompressor(options=options), (zstd.ZstdError,)

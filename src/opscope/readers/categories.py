@@ -1,0 +1,137 @@
+"""From the category and name that a producer wrote to a vendor-neutral kind."""
+
+import re
+
+from opscope.model.kinds import Kind
+from opscope.model.trace import STEP_NAME
+
+# Lower-cased, which also covers the capitals of 2021.
+KIND_BY_CATEGORY = {
+    "": Kind.OPERATOR,  # The legacy autograd profiler.
+    "operator": Kind.OPERATOR,
+    "cpu_op": Kind.OPERATOR,
+    "user_annotation": Kind.LABEL,
+    "python_function": Kind.FRAME,
+    "collective_comm": Kind.COLLECTIVE_CALL,
+    "runtime": Kind.RUNTIME,
+    "cuda_runtime": Kind.RUNTIME,
+    "cuda_driver": Kind.RUNTIME,
+    "xpu_runtime": Kind.RUNTIME,
+    "xpu_driver": Kind.RUNTIME,
+    "mtia_runtime": Kind.RUNTIME,
+    "glow_runtime": Kind.RUNTIME,
+    "privateuse1_runtime": Kind.RUNTIME,
+    "privateuse1_driver": Kind.RUNTIME,
+    "enqueue": Kind.RUNTIME,
+    "dequeue": Kind.RUNTIME,
+    "hpu_op": Kind.RUNTIME,
+    "kernel": Kind.KERNEL,
+    "mtia_ccp_events": Kind.KERNEL,
+    "memcpy": Kind.COPY,
+    "gpu_memcpy": Kind.COPY,
+    "memset": Kind.MEMSET,
+    "gpu_memset": Kind.MEMSET,
+    "gpu_user_annotation": Kind.DEVICE_LABEL,
+    "cuda_sync": Kind.DEVICE_WAIT,
+    "xpu_sync": Kind.DEVICE_WAIT,
+    "cuda_event": Kind.OTHER,
+    "cuda_profiler_range": Kind.OTHER,
+    "xpu_scope_profiler": Kind.OTHER,
+    "mtia_insight": Kind.OTHER,
+    "mtia_counters": Kind.OTHER,
+    "hardware_counters": Kind.OTHER,
+    "external_correlation": Kind.OTHER,
+    "overhead": Kind.OTHER,
+}
+
+
+class _Patterns:
+    """The kind of the first pattern that matches at the start of a name, in one pass."""
+
+    def __init__(self, patterns: dict[Kind, str]) -> None:
+        groups = (f"(?P<{kind.name}>{pattern})" for kind, pattern in patterns.items())
+        self._match = re.compile("|".join(groups)).match
+
+    def kind(self, name: str, otherwise: Kind) -> Kind:
+        match = self._match(name)
+        return Kind[match.lastgroup] if match and match.lastgroup else otherwise
+
+
+_ON_HOST = _Patterns(
+    {
+        Kind.STEP: r"ProfilerStep#\d{1,18}$",
+        Kind.MODULE: r"opscope::module(?: |$)",
+        Kind.LINE: r"opscope::line(?: |$)",
+        # Our other labels, and the bookkeeping calls that torch leaves out of its own table.
+        Kind.OTHER: r"opscope::|(?:aten::(?:is_leaf|output_nr|_version)"
+        r"|profiler::_record_function_(?:enter|enter_new|exit))(?:\.\w+)?$",
+        Kind.HOST_COLLECTIVE: r"(?:gloo|mpi):\w",
+        Kind.COLLECTIVE_CALL: r"(?:nccl|rccl|xccl|hccl|ucc):\w|(?:xccl|hccl)::",
+    }
+)
+_RUNTIME_CALLS = _Patterns(
+    {
+        Kind.GRAPH_LAUNCH: r".*(?:GraphLaunch|CommandBufferEnqueue|EnqueueCommandBuffer)",
+        Kind.LAUNCH: r".*(?:Launch\w*Kernel|KernelLaunch)|runFunction",
+        Kind.STREAM_WAIT: r".*(?:StreamWaitEvent|EnqueueEventsWait|waitOnEvent)",
+        Kind.SYNC: r".*(?:[sS]ynchronize|urQueueFinish|urEventWait)",
+        Kind.COPY_CALL: r".*(?:[mM]emcpy|[mM]emset|USMFill|MemoryCopy|MemoryFill)",
+        Kind.ALLOCATION: r".*(?:Malloc|Alloc|Free|MemCreate|MemMap)",
+    }
+)
+_KERNELS = _Patterns(
+    {
+        Kind.COLLECTIVE: r"(?:void )?(?:(?:nccl|rccl|msccl)\w*(?:Kernel|Func)|nccl(?:Dev|Symk)"
+        r"|(?:[xh]ccl|ccl)::|oneccl|hcom_|vllm::cross_device_reduce)",
+        # MTIA puts all that its streams do in one category.
+        Kind.COPY: r"dma_request$",
+        Kind.DEVICE_WAIT: r"event_(?:wait|record)$",
+    }
+)
+_COPIES = _Patterns(
+    {
+        Kind.COPY_TO_DEVICE: r".*\b(?:HtoD|HtoA|[HM]2D)\b",
+        Kind.COPY_TO_HOST: r".*\b(?:DtoH|AtoH|D2[HM])\b",
+    }
+)
+_PATTERNS_BY_KIND = {
+    Kind.OPERATOR: _ON_HOST,
+    Kind.LABEL: _ON_HOST,
+    Kind.RUNTIME: _RUNTIME_CALLS,
+    Kind.KERNEL: _KERNELS,
+    Kind.COPY: _COPIES,
+}
+# XPU spells memory that is not pinned as M, for malloc.
+_PAGEABLE = re.compile(r"Pageable|\b(?:M2D|D2M)\b")
+_OVERLOAD = re.compile(r"(\w+::\w+)\.\w+")
+# Python reads the \t of an unescaped C:\tmp as a tab, and a real path holds no such character.
+_MISREAD_ESCAPES = str.maketrans({"\b": r"\b", "\f": r"\f", "\n": r"\n", "\r": r"\r", "\t": r"\t"})
+
+
+def kind_of(category: str, name: str) -> Kind:
+    """An unknown category gives a label."""
+    return refine(KIND_BY_CATEGORY.get(category, Kind.LABEL), name)
+
+
+def refine(kind: Kind, name: str) -> Kind:
+    """The more exact kind that the name implies."""
+    patterns = _PATTERNS_BY_KIND.get(kind)
+    return patterns.kind(name, kind) if patterns else kind
+
+
+def shown_name(kind: Kind, name: str) -> str:
+    """The name under which events are grouped."""
+    if kind == Kind.STEP:
+        return STEP_NAME
+    if kind in (Kind.MODULE, Kind.LINE):
+        return name.partition(" ")[2]
+    if kind == Kind.OPERATOR and (overloaded := _OVERLOAD.fullmatch(name)):
+        return overloaded[1]
+    if kind == Kind.FRAME and ".py(" in name:
+        return name.translate(_MISREAD_ESCAPES)
+    return name
+
+
+def is_pageable(name: str) -> bool:
+    """Whether a copy of this name touches host memory that is not pinned."""
+    return _PAGEABLE.search(name) is not None

@@ -1,0 +1,100 @@
+"""The keys around the events. Only known ones are kept: other people's can hold secrets."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from opscope.readers.damage import Damage, at_byte
+from opscope.readers.events import DECODE_ERRORS
+from opscope.readers.extras import whole_number
+from opscope.readers.repair import repair_object
+
+_FLAGS = ("record_shapes", "with_stack", "profile_memory", "with_flops", "with_modules")
+_VERSIONS = (
+    "cupti_version", "cuda_runtime_version", "cuda_driver_version", "roctracer_version",
+    "hip_runtime_version", "hip_driver_version", "torch_version",
+)  # fmt: skip
+_DISTRIBUTED = ("backend", "rank", "world_size", "nccl_version", "pg_config")
+_NEXT_TRACE = re.compile(rb'\}\s*(?=\{\s*"(?:schemaVersion|traceEvents)")')
+
+
+@dataclass
+class Header:
+    """What a trace says of itself."""
+
+    base_time: int = 0
+    rank: int | None = None
+    world_size: int | None = None
+    host_name: str | None = None
+    #: Product names by the index that the trace gives each device.
+    device_names: dict[int, str] = field(default_factory=dict)
+    kept: dict[str, Any] = field(default_factory=dict)
+
+
+def read_header(before: bytes, after: bytes, after_offset: int, damage: Damage) -> Header:
+    """Parse the text on each side of the list of events."""
+    members: dict[str, Raw] = {}
+    if before:
+        members |= _members(before + b'"traceEvents":0}', 0, damage)
+    if joined := _NEXT_TRACE.search(after):
+        damage.add("trailing_data", at_byte(after_offset + joined.end()))
+        after = after[: joined.start() + 1]
+    if (after := after.rstrip(b"\0 \t\r\n")).endswith(b"}"):
+        opening = b'{"traceEvents":0'
+        members |= _members(opening + after, after_offset - len(opening), damage)
+
+    def value(key: str, kind: type) -> Any:
+        try:
+            found = msgspec.json.decode(bytes(members.get(key, b"null")).decode(errors="replace"))
+        except DECODE_ERRORS:
+            return None
+        return found if isinstance(found, kind) else None
+
+    distributed = value("distributedInfo", dict) or {}
+    kept = {
+        **{key: bool(whole_number(value(key, object))) for key in _FLAGS if key in members},
+        **{key: str(value(key, object)) for key in _VERSIONS if key in members},
+        "distributedInfo": {key: distributed[key] for key in _DISTRIBUTED if key in distributed},
+        "opscope": value("opscope", dict),
+    }
+    return Header(
+        base_time=whole_number(value("baseTimeNanoseconds", object)) or 0,
+        rank=_not_negative(distributed.get("rank")),
+        world_size=_not_negative(distributed.get("world_size")),
+        host_name=value("host_name", str),
+        device_names=_device_names(
+            value("deviceProperties", list) or value("computeProperties", list) or []
+        ),
+        kept={key: item for key, item in kept.items() if item not in (None, {})},
+    )
+
+
+def _members(text: bytes, offset: int, damage: Damage) -> dict[str, Raw]:
+    try:
+        return msgspec.json.decode(text, type=dict[str, Raw])
+    except DECODE_ERRORS:
+        repaired = repair_object(text, is_event=False)
+    if repaired is None:
+        if not damage.count("truncated"):
+            damage.add("unreadable_header", at_byte(max(offset, 0)))
+        return {}
+    for code, position in repaired.faults:
+        damage.add(code, at_byte(offset + position))
+    return msgspec.json.decode(repaired.text, type=dict[str, Raw])
+
+
+def _not_negative(value: Any) -> int | None:
+    number = whole_number(value)
+    return None if number is None or number < 0 else number
+
+
+def _device_names(properties: list[Any]) -> dict[int, str]:
+    return {
+        index: str(device.get("name") or "")
+        for position, device in enumerate(properties)
+        if isinstance(device, dict)
+        and (index := whole_number(device.get("id", position))) is not None
+    }

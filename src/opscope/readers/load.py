@@ -1,0 +1,174 @@
+"""From what a user names to the Trace of one process."""
+
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from opscope.model.errors import TraceError, UsageError
+from opscope.model.report import Notice
+from opscope.model.run import read_run
+from opscope.model.trace import Trace
+from opscope.readers import cache as column_cache
+from opscope.readers.folders import (
+    STANDARD_INPUT,
+    PathArgument,
+    as_paths,
+    find_trace_files,
+    peek_rank,
+    rank_in_name,
+)
+
+#: Hears of each read: the file, and how many bytes were taken from it.
+Progress = Callable[[Path, int], None]
+
+_MOST_NAMED = 8
+
+
+def load(
+    paths: PathArgument | Iterable[PathArgument], *, rank: int | None = None, cache: bool = True
+) -> Trace:
+    """Read a Kineto trace. This needs no torch.
+
+    Args:
+        paths: A file, a folder, several of them, or ``"-"`` for standard input. Windows that
+            one process recorded are taken together.
+        rank: Which rank to read where there are several. The default is the lowest.
+        cache: Whether to use and fill the cache of large files' columns.
+
+    Raises:
+        OpscopeError: If there is no trace there. Damage gives ``Trace.warnings`` instead.
+    """
+    return load_with_progress(paths, rank, cache, None)
+
+
+def load_with_progress(
+    paths: PathArgument | Iterable[PathArgument],
+    rank: int | None,
+    cache: bool,
+    progress: Progress | None,
+) -> Trace:
+    """``load``, for the command line."""
+    named = as_paths(paths)
+    files = find_trace_files(named)
+    if len(files) == 1:
+        trace = load_file(files[0], cache=cache, progress=progress)
+        # A process outside any group is its own rank 0.
+        if rank is not None and rank != (trace.rank or 0):
+            raise _no_such_rank(rank, named, [trace.rank or 0])
+    else:
+        trace = _one_process(named, files, rank, cache, progress)
+    if len(named) == 1 and named[0] != STANDARD_INPUT:
+        trace.source = str(named[0])
+    return trace
+
+
+def load_file(path: Path, *, cache: bool = True, progress: Progress | None = None) -> Trace:
+    """Read one file, with what its run folder says about it."""
+    if path == STANDARD_INPUT:
+        if sys.stdin is None or sys.stdin.isatty():
+            raise TraceError("Standard input holds no trace. Pipe one in, or name a file.")
+        return _read(path, progress)
+    cache = cache and path.is_file()
+    trace = column_cache.fetch(path) if cache else None
+    if trace is None:
+        before = column_cache.stamp(path) if cache else None
+        trace = _read(path, progress)
+        if before is not None:
+            column_cache.store(path, before, trace)
+    trace.source, trace.files = str(path), [str(path)]
+    _attach_run(trace, path)
+    if trace.rank is None:
+        trace.rank = rank_in_name(path)
+    return trace
+
+
+def _read(path: Path, progress: Progress | None) -> Trace:
+    # An answer from the cache should not wait for these imports.
+    from opscope.readers.read import naming_errors, read_trace
+
+    on_read = (lambda count: progress(path, count)) if progress else None
+    if path == STANDARD_INPUT:
+        return read_trace(sys.stdin.buffer, "standard input", on_read=on_read)
+    with naming_errors(str(path)):
+        file = path.open("rb")
+    with file:
+        return read_trace(file, str(path), on_read=on_read)
+
+
+def _attach_run(trace: Trace, path: Path) -> None:
+    try:
+        run = read_run(path.parent)
+    except TraceError as error:
+        # Other tools write a run.json too.
+        if "opscope" in trace.header:
+            trace.warnings.append(Notice("unreadable_run_record", f"{error} Step times are lost."))
+        return
+    for process in run.processes if run else ():
+        if path.name in process.traces:
+            trace.run, trace.process = run, process
+            trace.rank = trace.rank if process.rank is None else process.rank
+            trace.world_size = process.world_size or trace.world_size
+            trace.warnings += process.warnings
+
+
+def _one_process(
+    named: list[Path], files: list[Path], rank: int | None, cache: bool, progress: Progress | None
+) -> Trace:
+    from opscope.readers.windows import follows_or_precedes, join_windows
+
+    by_rank: dict[int | None, list[Path]] = {}
+    for file in files:
+        by_rank.setdefault(peek_rank(file), []).append(file)
+    ranks = sorted(known for known in by_rank if known is not None)
+    if rank is not None and rank not in (ranks or [0]):
+        raise _no_such_rank(rank, named, ranks or [0])
+    choices = [rank] if rank is not None and ranks else [*ranks, None]
+
+    parts: list[Trace] = []
+    errors: list[TraceError] = []
+    others = list(by_rank.get(None, [])) if ranks else []
+    for choice in choices:
+        for file in by_rank.get(choice, []):
+            try:
+                part = load_file(file, cache=cache, progress=progress)
+            except TraceError as error:
+                errors.append(error)
+                continue
+            if not parts or follows_or_precedes(part, parts):
+                parts.append(part)
+            else:
+                others.append(file)
+        if parts:
+            break
+    if not parts:
+        raise errors[0]
+
+    trace = join_windows(parts)
+    if len(ranks) > 1:
+        trace.notes.insert(
+            0,
+            f"Rank {trace.rank} of the {len(ranks)} here. "
+            "Choose another with --rank, or compare them with `opscope ranks`.",
+        )
+    if errors:
+        more = f" {len(errors) - 1} more files are unreadable too." if len(errors) > 1 else ""
+        trace.warnings.append(Notice("unreadable_files", f"Left out: {errors[0]}{more}"))
+    if others := [file for file in others if str(file) not in trace.files]:
+        message = (
+            f"This shows {Path(trace.files[0]).name}. Left out, as another process or run or a "
+            f"copy: {_listed([file.name for file in others])}. Name a file alone to see it."
+        )
+        trace.warnings.append(Notice("other_traces", message))
+    return trace
+
+
+def _no_such_rank(rank: int, named: list[Path], ranks: list[int]) -> UsageError:
+    where = _listed([str(path) for path in named])
+    return UsageError(
+        f"Rank {rank} is not in {where}, which has rank {_listed(list(map(str, ranks)))}."
+    )
+
+
+def _listed(items: list[str]) -> str:
+    more = f" and {len(items) - _MOST_NAMED} more" if len(items) > _MOST_NAMED else ""
+    return ", ".join(items[:_MOST_NAMED]) + more

@@ -1,0 +1,72 @@
+"""One stream of bytes to one Trace."""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from typing import BinaryIO
+
+from opscope.model.errors import TraceError
+from opscope.model.trace import Trace
+from opscope.readers.assemble import assemble
+from opscope.readers.blocks import read_ahead, read_blocks
+from opscope.readers.collector import Collector
+from opscope.readers.damage import Damage
+from opscope.readers.foreign import NOT_A_TRACE
+from opscope.readers.header import read_header
+from opscope.readers.scanner import BATCH_BYTES, Scanner
+
+
+def read_trace(
+    file: BinaryIO,
+    source: str,
+    *,
+    on_read: Callable[[int], None] | None = None,
+    batch_bytes: int = BATCH_BYTES,
+) -> Trace:
+    """Read a trace; ``source`` names it in reports and errors."""
+    damage, collector = Damage(), Collector()
+    blocks = read_blocks(file, damage, on_read)
+    # A thread that is blocked on a pipe could not be stopped by Ctrl-C.
+    blocks = read_ahead(blocks) if file.seekable() else blocks
+    with naming_errors(source), _collector_paused():
+        with closing(blocks):
+            scanner = Scanner(blocks, damage, batch_bytes)
+            collector.collect(scanner)
+        if collector.malformed:
+            place = f"at event {collector.first_malformed + 1:,}"
+            damage.add("unreadable_events", place, collector.malformed)
+        if damage.count("unreadable_events") and not (len(collector.spans) or collector.titles):
+            raise TraceError(NOT_A_TRACE)
+        if not len(collector.spans) and damage.count("corrupt_compression"):
+            raise TraceError("is corrupt: it does not decompress. Fetch the file again.")
+        if not len(collector.spans) and damage.count("truncated"):
+            raise TraceError("is truncated before its first event. Export or copy it again.")
+        header = read_header(scanner.before, scanner.after, scanner.offset, damage)
+        return assemble(collector, header, source, damage)
+
+
+@contextmanager
+def naming_errors(source: str) -> Iterator[None]:
+    """Put the file's name before the complaint of whatever goes wrong in reading it."""
+    try:
+        yield
+    except TraceError as error:
+        raise TraceError(f"{source} {error}") from None
+    except MemoryError:
+        raise TraceError(
+            f"{source} does not fit in memory. Reading takes up to 200 bytes an event."
+        ) from None
+    except OSError as error:
+        raise TraceError(f"{source} cannot be read: {error.strerror or error}.") from None
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Millions of short-lived objects would set off collections that find nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,0 +1,318 @@
+"""Cutting a stream of JSON into batches of events, repairing only what fails to decode.
+
+A cut is a guess, since what looks like a boundary may lie inside a string or inside ``args``.
+A wrong guess cannot decode, so it costs a retry with a smaller batch, down to a single event.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import msgspec
+
+from opscope.model.errors import TraceError
+from opscope.readers import events as decoding
+from opscope.readers.damage import Damage, at_byte
+from opscope.readers.events import DECODE_ERRORS, Event
+from opscope.readers.foreign import NOT_A_TRACE, foreign_format, foreign_json
+from opscope.readers.limits import EVENT_BYTES, JSON_DEPTH
+from opscope.readers.repair import EVENT_KEY, repair_object
+
+BATCH_BYTES = 128 << 10
+_SMALLEST_BATCH = 1 << 10
+_LOOKAHEAD = 4 << 10
+# How many pieces that each look like an event one damaged event may consist of.
+_MOST_PIECES = 16
+# A file that is mostly unreadable after this many failures is not worth the slow path.
+_MOST_UNREADABLE = 1000
+
+_EVENTS_START = re.compile(rb'"traceEvents"\s*:\s*\[')
+_BOUNDARY = re.compile(rb"\}\s*,\s*(?=\{)")
+_EVENT_END = re.compile(rb"\}(?=[\s,]*(?:\{[\s,]*" + EVENT_KEY + rb"|\]\s*(?:[,}]|\Z)|\Z))")
+_GAP = re.compile(rb"[\s,]*")
+_skip_json = json.JSONDecoder(parse_int=str, parse_float=str).raw_decode
+
+
+class Batch(NamedTuple):
+    """Events, and the valid JSON array that they came from, for what ``Event`` leaves out."""
+
+    events: list[Event]
+    text: bytes
+
+
+class Scanner:
+    """Iterate for the batches. ``before`` and ``after`` then hold the text around the events."""
+
+    def __init__(
+        self, blocks: Iterator[bytes], damage: Damage, batch_bytes: int = BATCH_BYTES
+    ) -> None:
+        self.before = b""
+        self.after = b""
+        self._blocks = blocks
+        self._damage = damage
+        self._batch_bytes = min(batch_bytes, EVENT_BYTES.value)
+        self._text = b""
+        self._position = 0
+        self._dropped = 0
+        self._exhausted = False
+        self._events_read = 0
+        self._bare_array = False
+
+    @property
+    def offset(self) -> int:
+        """How much of the text has been read."""
+        return self._dropped + self._position
+
+    def __iter__(self) -> Iterator[Batch]:
+        self.find_events()
+        size, commas_due = self._batch_bytes, 0
+        while self._next_item(commas_due):
+            batch = self._whole_batch(size)
+            if batch is not None:
+                size = min(size * 2, self._batch_bytes)
+            elif size > _SMALLEST_BATCH:
+                size, commas_due = size // 4, 0
+                continue
+            else:
+                batch = self._single_event()
+            commas_due = 1
+            self._events_read += len(batch.events)
+            yield batch
+
+    def find_events(self) -> None:
+        """Move to the first event, or raise TraceError naming what the file is instead."""
+        head = self._peek(_LOOKAHEAD)
+        if complaint := foreign_format(head):
+            raise TraceError(complaint)
+        self._skip_gap()
+        first = self._peek(1)
+        if not first:
+            raise TraceError(self._without_events("is empty: the export wrote no data."))
+        if first == b"[":
+            if not re.match(rb"\[[\s,]*(\{|\]|\Z)", self._peek(_LOOKAHEAD)):
+                raise TraceError(NOT_A_TRACE)
+            self._bare_array = True
+            self._position += 1
+            return
+        searched = 0
+        while (found := self._search(_EVENTS_START, searched, head)) is not None:
+            before, searched = self._peek(found[0]), found[1]
+            if not _inside_another_value(before):
+                self.before = before
+                self._position += searched
+                return
+        cut_short = not self._text.rstrip().endswith(b"}") and head.lstrip().startswith(b"{")
+        complaint = "is truncated before its first event, or is JSON of another kind."
+        raise TraceError(
+            foreign_json(head) or self._without_events(complaint if cut_short else NOT_A_TRACE)
+        )
+
+    def _without_events(self, otherwise: str) -> str:
+        if self._damage.count("corrupt_compression"):
+            return "is corrupt: it does not decompress. Fetch the file again."
+        if self._damage.count("truncated"):
+            return "is truncated before its first event. The export or a copy was cut short."
+        return otherwise
+
+    def _fill(self, size: int) -> None:
+        """Have ``size`` bytes ahead, unless the text ends sooner."""
+        available = len(self._text) - self._position
+        if available >= size or self._exhausted:
+            return
+        parts: list[bytes | memoryview] = [memoryview(self._text)[self._position :]]
+        for block in self._blocks:
+            parts.append(block)
+            available += len(block)
+            if available >= size:
+                break
+        else:
+            self._exhausted = True
+        self._text, self._dropped, self._position = b"".join(parts), self.offset, 0
+
+    def _peek(self, size: int) -> bytes:
+        self._fill(size)
+        return self._text[self._position : self._position + size]
+
+    def _search(
+        self, pattern: re.Pattern[bytes], skip: int, head: bytes = b""
+    ) -> tuple[int, int] | None:
+        """The span of the next match at least ``skip`` bytes ahead, as distances from here."""
+        size = skip + 2 * _LOOKAHEAD
+        while True:
+            self._fill(size)
+            match = pattern.search(self._text, self._position + skip)
+            # A match near the end of the buffer may depend on text that has not arrived.
+            if match and (self._exhausted or match.end() + _LOOKAHEAD < len(self._text)):
+                EVENT_BYTES.check(match.start() - self._position)
+                return match.start() - self._position, match.end() - self._position
+            if self._exhausted:
+                return None
+            available = len(self._text) - self._position
+            if available > 8 * BATCH_BYTES and (complaint := foreign_json(head)):
+                raise TraceError(complaint)
+            EVENT_BYTES.check(available - 2 * _LOOKAHEAD)
+            size = min(2 * available, EVENT_BYTES.value + 3 * _LOOKAHEAD)
+
+    def _skip_gap(self) -> int:
+        """Pass white space and commas, and count the commas."""
+        commas, began = 0, self.offset
+        while True:
+            self._fill(1)
+            gap = _GAP.match(self._text, self._position)
+            assert gap is not None
+            commas += gap[0].count(b",")
+            self._position = gap.end()
+            if self._position < len(self._text) or self._exhausted:
+                return commas
+            EVENT_BYTES.check(self.offset - began)
+
+    def _next_item(self, commas_due: int) -> bool:
+        """Move to the next event; at the end of the list, take what follows it."""
+        commas = self._skip_gap()
+        first = self._peek(1)
+        if not first:
+            self._damage.add("truncated", at_byte(self.offset))
+            return False
+        if commas != (0 if first == b"]" else commas_due):
+            self._damage.add("stray_commas", at_byte(self.offset))
+        if first != b"]":
+            return True
+        self._position += 1
+        rest = self._peek(EVENT_BYTES.value + 1)
+        if not self._bare_array:
+            self.after = rest
+            if not rest.rstrip(b"\0 \t\r\n").endswith(b"}") and self._exhausted:
+                self._damage.add("truncated", at_byte(self.offset + len(rest)))
+        elif rest.strip():
+            self._damage.add("trailing_data", at_byte(self.offset))
+        return False
+
+    def _whole_batch(self, size: int) -> Batch | None:
+        self._fill(2 * size + _LOOKAHEAD)
+        here = self._position
+        cut = _BOUNDARY.search(self._text, here + size, here + 2 * size + _LOOKAHEAD)
+        if cut is None:
+            return None
+        text = b"".join((b"[", memoryview(self._text)[here : cut.start() + 1], b"]"))
+        try:
+            events = decoding.decode_events(text)
+        except DECODE_ERRORS:
+            return None
+        # An unescaped name can close its own event early, and look like a boundary.
+        if not events[-1].complete:
+            return None
+        self._position = cut.start() + 1
+        return Batch(events, text)
+
+    def _single_event(self) -> Batch:
+        """Read one event by whatever means it takes, or pass it over."""
+        length = self._valid_length()
+        batch = self._decode(self._peek(length), []) if length else None
+        if batch is None or not batch.events[0].complete:
+            batch, length = self._repaired() or (batch, length)
+        if batch is not None:
+            self._position += length
+            return batch
+
+        end = self._search(_EVENT_END, 0)
+        if not length and (end is None or self._ends_text(end[1])):
+            # The rest is half an event, which `_next_item` reports as truncation.
+            self._position = len(self._text)
+        else:
+            self._damage.add("unreadable_events", at_byte(self.offset))
+            self._position += length or (end[1] if end else 1)
+            if self._damage.count("unreadable_events") > _MOST_UNREADABLE + self._events_read:
+                raise TraceError("is not a trace, or is damaged past repair: few events read.")
+        return Batch([], b"[]")
+
+    def _valid_length(self) -> int:
+        """The length of the valid JSON object that starts here, or 0."""
+        size = _SMALLEST_BATCH
+        while (window := self._peek(size)).startswith(b"{"):
+            try:
+                # Latin-1 keeps offsets in bytes.
+                length: int = _skip_json(window.decode("latin-1"))[1]
+            except RecursionError:
+                _check_depth(window)
+                break
+            except json.JSONDecodeError as error:
+                ran_out = error.pos >= len(window) - 16 or error.msg.startswith("Unterminated")
+                if not ran_out or len(window) < size:
+                    break
+                EVENT_BYTES.check(size)
+                size = min(size * 4, EVENT_BYTES.value + 1)
+            else:
+                EVENT_BYTES.check(length)
+                return length
+        return 0
+
+    def _repaired(self) -> tuple[Batch, int] | None:
+        """Try ever longer stretches, each up to something that looks like an event's end."""
+        length = 0
+        for _ in range(_MOST_PIECES):
+            end = self._search(_EVENT_END, length)
+            if end is None or (length and _is_whole_event(self._peek(end[1])[length:])):
+                break
+            length = end[1]
+            # Half an event can end in a brace too, and must not be bent into a whole one.
+            if self._ends_text(length):
+                break
+            repaired = repair_object(self._peek(length), is_event=True)
+            if repaired and (batch := self._decode(repaired.text, repaired.faults, whole=True)):
+                return batch, length
+        return None
+
+    def _ends_text(self, distance: int) -> bool:
+        gap = _GAP.match(self._text, self._position + distance)
+        return self._exhausted and gap is not None and gap.end() == len(self._text)
+
+    def _decode(
+        self, text: bytes, faults: list[tuple[str, int]], *, whole: bool = False
+    ) -> Batch | None:
+        try:
+            try:
+                event = decoding.decode_event(text)
+            except msgspec.ValidationError:
+                text, misfits = decoding.without_misfits(text)
+                event = decoding.decode_event(text)
+                faults = faults + [("invalid_values", 0)] * misfits
+        except DECODE_ERRORS:
+            return None
+        if whole and not event.complete:
+            return None
+        for code, distance in faults:
+            self._damage.add(code, at_byte(self.offset + distance))
+        return Batch([event], b"[%s]" % text)
+
+
+def _is_whole_event(piece: bytes) -> bool:
+    try:
+        return decoding.decode_event(piece.lstrip(b", \t\r\n")).complete
+    except DECODE_ERRORS:
+        return False
+
+
+def _check_depth(text: bytes) -> None:
+    depth = deepest = 0
+    for token in re.finditer(rb'"(?:[^"\\]|\\.)*"|[\[\]{}]', text):
+        depth += (token[0] in b"[{") - (token[0] in b"]}")
+        deepest = max(deepest, depth)
+        if depth == 0:
+            break
+    JSON_DEPTH.check(deepest)
+
+
+def _inside_another_value(before: bytes) -> bool:
+    """Whether ``before`` stops deeper than the top level, as at ``{"metadata": {``."""
+    outside_strings = re.sub(rb'"(?:[^"\\]|\\.)*"', b"", before)
+    if outside_strings.count(b"{") <= outside_strings.count(b"}") + 1:
+        return False
+    # Unescaped quotes can hide or expose a brace, so only valid JSON is believed.
+    try:
+        _skip_json(before.decode("latin-1"))
+    except json.JSONDecodeError as error:
+        return error.pos >= len(before)
+    except RecursionError:
+        _check_depth(before)
+    return False
