@@ -226,7 +226,9 @@ class _Move:
             steps_move = group.get("capturable") or group.get("fused")
             for index, before in enumerate(group["params"]):
                 known = self._done.get(id(before), (None, None))[1]
-                after = group["params"][index] = known if isinstance(known, nn.Parameter) else before
+                after = group["params"][index] = (
+                    known if isinstance(known, nn.Parameter) else before
+                )
                 if before in optimizer.state:
                     state = optimizer.state[after] = optimizer.state.pop(before)
                     for key in state:

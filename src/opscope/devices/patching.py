@@ -77,7 +77,9 @@ def with_constructor(real: type, construct: Function) -> type:
             return issubclass(type(value), cls)
 
         def __subclasscheck__(cls, other: type) -> bool:
-            return issubclass(other, real) if cls is stand_in else type.__subclasscheck__(cls, other)
+            return (
+                issubclass(other, real) if cls is stand_in else type.__subclasscheck__(cls, other)
+            )
 
     stand_in: type = Recognising(real.__name__, (real,), {"__module__": "torch"})
     return stand_in

@@ -163,6 +163,8 @@ def _retarget_loading(patches: Patches, policy: Policy) -> None:
     torch.serialization.register_package(0, lambda storage: None, restore)
 
     @patches.around(torch.jit, "load")
-    def load(original: Function, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def load(
+        original: Function, f: Any, map_location: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
         map_location = policy.route("torch.jit.load", map_location) or map_location
         return original(f, map_location, *args, **kwargs)

@@ -145,3 +145,46 @@ def underlying_tensor(tensor: torch.Tensor) -> torch.Tensor | None:
 def without_torch_function() -> Any:
     """A block in which no mode or tensor subclass sees the calls."""
     return torch._C.DisableTorchFunction()
+
+
+def fast_range_class() -> Any:
+    """A profiler range that costs a fifth of what ``record_function`` does."""
+    return getattr(getattr(torch._C, "_profiler", None), "_RecordFunctionFast", None)
+
+
+def direct_children(module: torch.nn.Module) -> dict[str, Any]:
+    """A module's children by name, without running any code that a subclass overrides."""
+    children = vars(module).get("_modules")
+    if isinstance(module, torch.jit.ScriptModule) and children is not None:
+        return dict(children.items())
+    return children if isinstance(children, dict) else {}
+
+
+def direct_tensors(module: torch.nn.Module, kind: str) -> list[torch.Tensor]:
+    """A module's own ``parameters`` or ``buffers``. It may be only half built."""
+    held = vars(module).get(f"_{kind}")
+    return [] if held is None else [tensor for _, tensor in held.items() if tensor is not None]
+
+
+#: The attributes under which torch's wrappers keep the module that they stand for.
+WRAPPED_MODULE_KEYS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Whether ``torch.compile`` made this module, or ``Module.compile`` was called on it."""
+    own_call = vars(module).get(MODULE_CALL_SLOT[0]) if MODULE_CALL_SLOT else None
+    return own_call is not None or "_orig_mod" in direct_children(module)
+
+
+def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor] | None:
+    """What a sparse tensor or a wrapper such as DTensor is made of; None for a plain tensor."""
+    if hasattr(type(tensor), "__tensor_flatten__"):
+        parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]  # type: ignore[attr-defined]
+        return [part for part in parts if isinstance(part, torch.Tensor)]
+    if tensor.layout == torch.sparse_coo:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    return None

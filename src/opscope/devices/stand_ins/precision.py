@@ -52,7 +52,9 @@ def replace_precision(patches: Patches, policy: Policy) -> None:
         original(self, device_type, dtype, enabled, *args, **kwargs)
 
     @patches.around(torch.amp.GradScaler, "__init__")
-    def scaler(original: Function, self: Any, device: Any = "cuda", *args: Any, **kwargs: Any) -> None:
+    def scaler(
+        original: Function, self: Any, device: Any = "cuda", *args: Any, **kwargs: Any
+    ) -> None:
         source = str(device).partition(":")[0]
         if source in policy.foreign and kwargs.get("enabled", True):
             if policy.keeps_setting("GradScaler", source):

@@ -1,0 +1,1 @@
+"""Running a script on the CPU while tracking where each tensor would live on another device."""

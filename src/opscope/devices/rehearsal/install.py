@@ -1,0 +1,201 @@
+"""Switching a rehearsal on, for the rest of the process's life."""
+
+from __future__ import annotations
+
+import threading
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DataParallel
+from torch.utils.data import DataLoader
+
+from opscope.devices import choose, torch_internals
+from opscope.devices.callers import caller, is_torch
+from opscope.devices.move import to, walk
+from opscope.devices.patching import Function, Patches, carry_into_threads
+from opscope.devices.rehearsal import places
+from opscope.devices.rehearsal.ledger import Ledger
+from opscope.devices.rehearsal.mode import Tracking
+from opscope.devices.rehearsal.moves import CPU
+from opscope.devices.rehearsal.places import HOST, Place
+from opscope.devices.rehearsal.policy import Rehearsal
+from opscope.devices.rehearsal.reporter import Reporter
+from opscope.devices.stand_ins.install import install_stand_ins
+from opscope.devices.stand_ins.legacy import HOST_TYPES, legacy_type
+
+
+def install_rehearsal(played: str, ledger: Ledger) -> None:
+    """Play a machine whose only accelerator is ``played`` (none for ``cpu``), into ``ledger``."""
+    rehearsal = Rehearsal(played, ledger)
+    patches = Patches()
+    install_stand_ins(patches, rehearsal, on_wrapped=_move_inputs)
+    _mark_what_no_mode_sees(patches, rehearsal)
+    _mark_loaded_tensors(patches, rehearsal)
+    _mark_batches(patches, rehearsal)
+    choose.interpreters.append(
+        lambda spec: (
+            rehearsal.seen_device if spec == "auto" else rehearsal.route("opscope's device=", spec)
+        )
+    )
+
+    @patches.around(torch, "compile")
+    def compile_(original: Function, *args: Any, **kwargs: Any) -> Any:
+        # A compiled graph would hide its calls, and would be compiled for the wrong device.
+        torch.compiler.set_stance("force_eager")
+        return original(*args, **kwargs)
+
+    @patches.around(torch, "get_device_module")
+    def get_device_module(original: Function, device: Any = None) -> Any:
+        return original(played if device is None and not is_torch(caller()) else device)
+
+    @patches.around(torch, "get_default_device")
+    def get_default_device(original: Function) -> Any:
+        return original() if is_torch(caller()) else torch.empty(0).device
+
+    # torch takes the mode off while it handles backward(), which runs hooks and checkpoints.
+    if (entry := torch_internals.backward_engine_entry()) is not None:
+        in_backward = Tracking(rehearsal, in_backward=True)
+
+        @patches.around(torch.autograd, entry)
+        def run_backward(original: Function, *args: Any, **kwargs: Any) -> Any:
+            with in_backward:
+                return original(*args, **kwargs)
+
+    tracking = Tracking(rehearsal)
+    carry_into_threads(patches, lambda: tracking.__enter__)
+    tracking.__enter__()
+
+
+def _move_inputs(wrapper: torch.nn.Module, device: Any) -> None:
+    """Do what DDP and DataParallel do with the device ids that they no longer get."""
+    if isinstance(wrapper, DataParallel):
+        if not torch.accelerator.is_available():
+            return
+        wrapper.module.to(device)
+    wrapper.register_forward_pre_hook(_InputMover(device), with_kwargs=True)
+
+
+class _InputMover:
+    def __init__(self, device: Any) -> None:
+        self._device = device
+
+    def __call__(self, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+        return to((args, kwargs), self._device)
+
+
+def _mark_what_no_mode_sees(patches: Patches, rehearsal: Rehearsal) -> None:
+    def born_on_host(original: Function, *args: Any, **kwargs: Any) -> Any:
+        tensor = original(*args, **kwargs)
+        _mark(tensor, rehearsal.place_for(CPU, caller()))
+        return tensor
+
+    for name in ("from_numpy", "frombuffer"):
+        patches.around(torch, name)(born_on_host)
+    for name in HOST_TYPES:
+        patches.set(torch, name, legacy_type(rehearsal, "cpu", name))
+
+    def construct(tensor: Tensor, *args: Any, **kwargs: Any) -> None:
+        aliases = args and isinstance(args[0], Tensor | torch.UntypedStorage | torch.TypedStorage)
+        if type(tensor) is Tensor and not aliases:
+            _mark(tensor, rehearsal.place_for(CPU, caller()))
+
+    patches.set(Tensor, "__init__", construct)
+
+    @patches.around(torch.nested, "nested_tensor")
+    def nested_tensor(original: Function, *args: Any, device: Any = None, **kwargs: Any) -> Any:
+        routed = rehearsal.route("torch.nested.nested_tensor", device)
+        tensor = original(*args, device=device if routed is None else CPU, **kwargs)
+        if routed is not None:
+            _mark(tensor, rehearsal.place_for(routed, caller()))
+        return tensor
+
+
+def _mark(tensor: Tensor, place: Place | None) -> None:
+    with torch_internals.without_torch_function():
+        places.set_place(tensor, place)
+
+
+class _Loading(threading.local):
+    has_map_location = False
+
+
+def _mark_loaded_tensors(patches: Patches, rehearsal: Rehearsal) -> None:
+    loading = _Loading()
+
+    def restore(storage: Any, location: str) -> Any:
+        device = rehearsal.route("torch.load", location)
+        if device is not None:
+            places.mark_storage(storage, rehearsal.place_for(device, caller()))
+            return storage
+        # A file that says "cpu" may have been saved by a rehearsal, from the device.
+        if location == "cpu" and loading.has_map_location:
+            places.mark_storage(storage, rehearsal.place_for(CPU, caller()))
+        return None
+
+    torch.serialization.register_package(0, lambda storage: None, restore)
+
+    @patches.around(torch, "load")
+    def load(
+        original: Function, f: Any, map_location: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        outer = loading.has_map_location
+        loading.has_map_location = isinstance(map_location, str | torch.device)
+        try:
+            return original(f, map_location, *args, **kwargs)
+        finally:
+            loading.has_map_location = outer
+
+    @patches.around(torch.jit, "load")
+    def load_script(original: Function, f: Any, map_location: Any = None, **kwargs: Any) -> Any:
+        device = rehearsal.route("torch.load", map_location)
+        if device is None:
+            return original(f, map_location, **kwargs)
+        return original(f, CPU, **kwargs).to(device)
+
+    def send_storage(source: str) -> Function:
+        def send(original: Function, storage: Any, *args: Any, **kwargs: Any) -> Any:
+            device = rehearsal.route(f"Storage.{source}", source) or CPU
+            moved = storage.clone()
+            places.mark_storage(moved.untyped(), rehearsal.place_for(device, caller()))
+            return moved
+
+        return send
+
+    for source in rehearsal.foreign:
+        patches.around(torch.UntypedStorage, source)(send_storage(source))
+
+
+def _mark_batches(patches: Patches, rehearsal: Rehearsal) -> None:
+    reporter = Reporter(rehearsal)
+    pinning = "_opscope_pins"
+
+    @patches.around(DataLoader, "__iter__")
+    def iterate(original: Function, loader: Any) -> Any:
+        # torch would warn that there is no accelerator to pin for.
+        pins = loader.pin_memory and rehearsal.played != "cpu"
+        if pins:
+            loader.pin_memory = False
+        try:
+            iterator = original(loader)
+        finally:
+            if pins:
+                loader.pin_memory = True
+        setattr(iterator, pinning, (pins and rehearsal.played != "mps", loader.num_workers > 0))
+        if not patches.holds(type(iterator), "__next__"):
+            patches.around(type(iterator), "__next__")(next_batch)
+        return iterator
+
+    def next_batch(original: Function, iterator: Any) -> Any:
+        batch = original(iterator)
+        pins, from_workers = getattr(iterator, pinning, (False, False))
+        with torch_internals.without_torch_function():
+            for tensor in (part for part in walk(batch, set()) if isinstance(part, Tensor)):
+                place = places.place_of(tensor) or (HOST if from_workers else None)
+                if place is not None and not place.on_device:
+                    places.set_place(tensor, replace(place, is_batch=True))
+                elif place is not None and pins:
+                    fix = "Keep the data set on the CPU, or pass pin_memory=False."
+                    reporter.needs_host("A batch to be pinned", fix)
+        return batch

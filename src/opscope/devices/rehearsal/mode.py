@@ -1,0 +1,313 @@
+"""The ``TorchFunctionMode`` that follows every call on a tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from opscope.devices import torch_internals
+from opscope.devices.default import FACTORIES
+from opscope.devices.patching import Function
+from opscope.devices.rehearsal import rules
+from opscope.devices.rehearsal.moves import CPU, Arguments, Keywords, Moves
+from opscope.devices.rehearsal.places import HOST, Place, place_new, place_of, set_place
+from opscope.devices.rehearsal.policy import Rehearsal
+from opscope.devices.rehearsal.reporter import Reporter, tensor_caller
+from opscope.devices.rehearsal.rules import Operand
+
+Handler = Callable[[str, Function, Arguments, Keywords], Any]
+
+_FACTORY_NAMES = {name for names in FACTORIES.values() for name in names}
+_FACTORY_NAMES |= {"fft_fftfreq", "fft_rfftfreq"}
+_MASKS = (torch.bool, torch.uint8)
+_SPELLINGS = {
+    "__bool__": "Testing a tensor",
+    "__repr__": "Printing a tensor",
+    "__format__": "Formatting a tensor",
+    "__index__": "Using a tensor as an integer",
+    "__contains__": "The in operator",
+}
+
+
+def _operands(values: Iterable[Any]) -> list[Operand]:
+    found: list[Operand] = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append((value, place_of(value)))
+        elif isinstance(value, list | tuple) and value and not isinstance(value[0], float):
+            found += [(item, place_of(item)) for item in value if isinstance(item, Tensor)]
+    return found
+
+
+def _spelled(name: str) -> str:
+    return _SPELLINGS.get(name) or f"{name.removeprefix('__').removesuffix('__')}()"
+
+
+def _is_torchs_own(func: Any) -> bool:
+    """False for a custom operator or a library's function, whose rules we cannot know."""
+    module = getattr(func, "__module__", None) or "torch"
+    if module.startswith(("torch._ops", "torch.ops")):
+        return module.endswith(".aten")
+    return module.partition(".")[0] == "torch" and not module.startswith("torch.distributed")
+
+
+class Tracking(TorchFunctionMode):
+    """Runs each call on the CPU, checks its operands' places and marks its results."""
+
+    def __init__(self, rehearsal: Rehearsal, *, in_backward: bool = False) -> None:
+        super().__init__()
+        self._rehearsal = rehearsal
+        self._in_backward = in_backward
+        self._reporter = Reporter(rehearsal)
+        self._moves = moves = Moves(rehearsal, self._reporter)
+        self._handlers: dict[Any, tuple[str, Handler | None]] = {}
+        groups: list[tuple[Iterable[str], Handler | None]] = [
+            (rules.UNTRACKED, None),
+            (rules.FOLLOW_FIRST, self._follow_first),
+            (_FACTORY_NAMES, self._factory),
+            (rules.RECURRENT, self._recurrent),
+            (["get_device"], moves.where),
+            (["device"], moves.device),
+            (["_parse_to"], moves.parse_to),
+            (["to", "type_as"], moves.to),
+            (["cpu", *rehearsal.foreign], moves.send),
+            (["type"], moves.type),
+            (["pin_memory", "is_pinned"], moves.pin_memory),
+            (["numpy", "__array__"], self._numpy),
+            (["copy_"], self._copy),
+            (["__getitem__", "__setitem__", "index_put", "index_put_"], self._index),
+            (["_pack_padded_sequence", "_pad_packed_sequence"], self._packing),
+            (["grad"], self._gradients),
+        ]
+        self._by_name = {name: handler for names, handler in groups for name in names}
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Arguments = (), kwargs: Keywords | None = None
+    ) -> Any:
+        try:
+            name, handler = self._handlers[func]
+        except KeyError:
+            name, handler = self._handlers[func] = self._classify(func)
+        if handler is None:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        return handler(name, func, args, kwargs or {})
+
+    def _classify(self, func: Any) -> tuple[str, Handler | None]:
+        name = getattr(func, "__name__", "")
+        if name == "__get__":
+            name = getattr(func.__self__, "__name__", "")
+            if name in ("device", "is_cpu", *(f"is_{each}" for each in self._rehearsal.foreign)):
+                return name, self._moves.where
+            return name, self._gradient if name in ("grad", "_grad") else None
+        if not _is_torchs_own(func):
+            return name, self._opaque
+        if getattr(func, "__module__", None) == "torch._ops.aten":
+            name = name.partition(".")[0]
+            return name, self._ordinary if name not in self._by_name else self._opaque
+        if name.startswith(("_foreach_", "_fused_", "_amp_")):
+            return name, self._for_each
+        if name.startswith("_") and not name.startswith("__") and name not in self._by_name:
+            return name, self._opaque
+        return name, self._by_name.get(name, self._ordinary)
+
+    def _ordinary(self, name: str, func: Function, args: Arguments, kwargs: Keywords) -> Any:
+        if kwargs.get("device") is not None or kwargs.get("pin_memory"):
+            return self._factory(name, func, args, kwargs)
+        operands = _operands((*args, *kwargs.values()) if kwargs else args)
+        if not operands:
+            result = func(*args, **kwargs)
+            place_new(result, self._moves.destination("", CPU)[1])
+            return result
+        place = operands[0][1]
+        if len(operands) > 1:
+            place = self._combine(name, operands)
+        waits = name in rules.SYNCS or (name == "where" and len(args) == 1 and not kwargs)
+        if waits and place is not None and place.on_device:
+            self._reporter.sync(_spelled(name))
+        self._check_generator(name, kwargs, place)
+        result = func(*args, **kwargs)
+        place_new(result, place)
+        return result
+
+    def _combine(self, name: str, operands: list[Operand]) -> Place | None:
+        first = operands[0][1]
+        if first is not None and all(p and p.on_device == first.on_device for _, p in operands):
+            return first
+        self._mixed(_spelled(name), rules.forbidden_mix(name, operands))
+        return rules.result_place(name, operands)
+
+    def _mixed(self, call: str, pair: tuple[Operand, Operand] | None) -> None:
+        if pair is not None and not (self._in_backward and self._rehearsal.gradients_cross):
+            self._reporter.mixed(call, *pair)
+
+    def _check_generator(self, name: str, kwargs: Keywords, place: Place | None) -> None:
+        generator = kwargs.get("generator")
+        if generator is None or place is None or generator.device is self._rehearsal.unknown_device:
+            return
+        if place.on_device == (generator.device.type == "cpu"):
+            self._reporter.wrong_generator(_spelled(name), tensor_on_device=place.on_device)
+
+    def _opaque(self, name: str, func: Function, args: Arguments, kwargs: Keywords) -> Any:
+        """A call with rules of its own: its result is known only if all its operands agree."""
+        if kwargs.get("device") is not None:
+            return self._factory(name, func, args, kwargs)
+        found = [place for _, place in _operands((*args, *kwargs.values()))]
+        result = func(*args, **kwargs)
+        if found and all(place and not place.on_device for place in found):
+            place_new(result, found[0])
+        elif found and all(place and place.on_device for place in found):
+            # Some give a device tensor and, beside it, sizes or seeds on the host.
+            place_new(result if isinstance(result, Tensor) else None, found[0])
+        return result
+
+    def _follow_first(self, name: str, func: Function, args: Arguments, kwargs: Keywords) -> Any:
+        if kwargs.get("device") is not None or kwargs.get("pin_memory"):
+            return self._factory(name, func, args, kwargs)
+        result = func(*args, **kwargs)
+        if operands := _operands(args[:1] or kwargs.values()):
+            place_new(result, operands[0][1])
+        return result
+
+    def _for_each(self, name: str, func: Function, args: Arguments, kwargs: Keywords) -> Any:
+        result = func(*args, **kwargs)
+        if isinstance(result, list | tuple) and args and isinstance(args[0], list | tuple):
+            for output, given in zip(result, args[0], strict=False):
+                if isinstance(given, Tensor) and (place := place_of(given)) and place.on_device:
+                    place_new(output, place)
+        return result
+
+    def _factory(self, name: str, func: Function, args: Arguments, kwargs: Keywords) -> Any:
+        kwargs = dict(kwargs)
+        data = args[0] if args else kwargs.get("data")
+        source = data if isinstance(data, Tensor) else None
+        spec = kwargs.get("device")
+        if spec is None and name in _FACTORY_NAMES:
+            spec = torch_internals.context_device()
+        call = f"torch.{name}" if not name.startswith("new") else f"Tensor.{name}"
+        if spec is not None:
+            kwargs["device"], place = self._moves.destination(f"{call}(device=)", spec)
+        else:
+            place = self._unstated_place(name, args, kwargs)
+        pinned = kwargs.pop("pin_memory", False)
+        self._check_generator(name, kwargs, place)
+        result = func(*args, **kwargs)
+        if not isinstance(result, Tensor):
+            return result
+        if name in rules.CONVERTERS and source is not None:
+            return self._moves.arrive(call, source, result, place)
+        if name in rules.UPLOADERS and place is not None and place.on_device:
+            self._reporter.transfer(call, to_device=True)
+            if name != "tensor" and not result.requires_grad:
+                result = result.clone()  # It may share a NumPy array's memory.
+        elif result.layout != torch.strided and spec is not None:
+            result = result.clone() if not result.requires_grad else result
+            set_place(result, place)
+        place_new(result, place)
+        return self._moves.pin(f"{call}(pin_memory=)", result) if pinned else result
+
+    def _unstated_place(self, name: str, args: Arguments, kwargs: Keywords) -> Place | None:
+        if isinstance(out := kwargs.get("out"), Tensor):
+            return place_of(out)
+        if name in rules.CONVERTERS or name not in _FACTORY_NAMES:
+            given = [(each, place_of(each)) for each in args if isinstance(each, Tensor)]
+            if given:
+                return None if name.endswith("space") else given[0][1]
+        return self._rehearsal.place_for(CPU, tensor_caller())
+
+    def _numpy(self, name: str, func: Function, args: Arguments, kwargs: Keywords) -> Any:
+        tensor = args[0]
+        place = place_of(tensor)
+        if place is None or not place.on_device:
+            return func(*args, **kwargs)
+        if kwargs.get("force"):
+            self._reporter.transfer(".numpy(force=True)", to_device=False)
+        else:
+            self._reporter.numpy((tensor, place))
+        # Detached, so that one fault does not also end the run.
+        return func(tensor.detach().clone(), *args[1:], **kwargs)
+
+    def _copy(self, name: str, func: Function, args: Arguments, kwargs: Keywords) -> Any:
+        operands = _operands((*args, *kwargs.values()))
+        if len(operands) == 2 and (after := operands[0][1]) and (before := operands[1][1]):
+            overlaps = bool(kwargs.get("non_blocking") or args[2:3] == (True,))
+            self._moves.copied(".copy_()", operands[1][0], before, after, overlaps=overlaps)
+        return func(*args, **kwargs)
+
+    def _index(self, name: str, func: Function, args: Arguments, kwargs: Keywords) -> Any:
+        if len(args) < 2 or not isinstance(args[0], Tensor):
+            return func(*args, **kwargs)
+        tensor, index = args[:2]
+        place = place_of(tensor)
+        if place is not None:
+            listed = index if isinstance(index, tuple) or name.startswith("index") else [index]
+            # An index without dimensions is read as a number.
+            indices = [each for each in _operands([tuple(listed)]) if each[0].dim() > 0]
+            self._check_index(name, (tensor, place), indices, _operands(args[2:3]))
+        result = func(*args, **kwargs)
+        place_new(result, place)
+        return result
+
+    def _check_index(
+        self,
+        name: str,
+        indexed: tuple[Tensor, Place],
+        indices: list[Operand],
+        values: list[Operand],
+    ) -> None:
+        place = indexed[1]
+        for index in indices:
+            if index[1] is None or not index[1].on_device:
+                continue
+            if not place.on_device:
+                self._mixed("Indexing", (indexed, index))
+            elif index[0].dtype in _MASKS and name == "__getitem__":
+                self._reporter.sync("Indexing with a mask")
+        for value, where in values[:1]:
+            if where is None or where.on_device == place.on_device:
+                continue
+            if indices and value.numel() > 1:
+                pair = (indexed, (value, where))
+                self._mixed("Assignment by index", pair if where.on_device else pair[::-1])
+            elif value.dim() > 0 or where.on_device:
+                self._moves.copied("Assignment to a slice", value, where, place)
+
+    def _recurrent(self, name: str, func: Function, args: Arguments, kwargs: Keywords) -> Any:
+        operands = [each for each in _operands(args) if each[0].dtype != torch.int64]
+        place = self._combine(name, operands) if operands else None
+        result = func(*args, **kwargs)
+        place_new(result, place)
+        return result
+
+    def _packing(self, name: str, func: Function, args: Arguments, kwargs: Keywords) -> Any:
+        (_, place), (_, lengths) = _operands((*args, *kwargs.values()))[:2]
+        if lengths is not None and lengths.on_device:
+            self._reporter.needs_host("The tensor of lengths", "Pass lengths.cpu().")
+        result = func(*args, **kwargs)
+        place_new(result[0], place)
+        place_new(result[1], HOST)
+        return result
+
+    def _gradient(self, name: str, func: Function, args: Arguments, kwargs: Keywords) -> Any:
+        gradient = func(*args)
+        if gradient is not None:
+            set_place(gradient, place_of(args[0]))
+        return gradient
+
+    def _gradients(self, name: str, func: Function, args: Arguments, kwargs: Keywords) -> Any:
+        """``torch.autograd.grad``: each gradient lives where its input does."""
+        result = func(*args, **kwargs)
+        inputs = args[1] if len(args) > 1 else kwargs.get("inputs")
+        if not isinstance(inputs, tuple) or not isinstance(result, tuple):
+            return result
+        marked = []
+        for given, gradient in zip(inputs, result, strict=False):
+            if isinstance(given, Tensor) and gradient is not None:
+                if self._rehearsal.gradients_cross:
+                    gradient = gradient.clone()
+                place_new(gradient, place_of(given))
+            marked.append(gradient)
+        return tuple(marked)

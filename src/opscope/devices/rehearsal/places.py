@@ -1,0 +1,93 @@
+"""Where a tensor would live. The mark is on its storage, so views and ``.data`` share it.
+
+A tensor without a mark is of unknown place, and never raises an alarm.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opscope.devices import torch_internals
+from opscope.devices.callers import Site
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """The host, or one device of the target's type."""
+
+    #: None on the host.
+    index: int | None = None
+    #: The line that put the tensor, or the one it was computed from, there.
+    origin: Site | None = None
+    #: A DataLoader gave it, so it has to be copied to the device in every step.
+    is_batch: bool = False
+
+    @property
+    def on_device(self) -> bool:
+        return self.index is not None
+
+
+HOST = Place()
+_MARK = "_opscope_place"
+_PINNED = "_opscope_pinned"
+_PLAIN = (Tensor, torch.nn.Parameter)
+_untyped_storage = Tensor.untyped_storage
+
+
+def storage_of(tensor: Tensor) -> Any:
+    """The storage that carries the tensor's mark, or None if it has none."""
+    try:
+        if type(tensor) in _PLAIN:
+            return _untyped_storage(tensor)
+        with torch_internals.without_torch_function():
+            return _untyped_storage(tensor)
+    except RuntimeError:
+        with torch_internals.without_torch_function():
+            inner = torch_internals.underlying_tensor(tensor)
+        return None if inner is None else storage_of(inner)
+
+
+def place_of(tensor: Tensor) -> Place | None:
+    """Where the tensor would live, or None where that is unknown."""
+    return getattr(storage_of(tensor), _MARK, None)
+
+
+def set_place(tensor: Tensor, place: Place | None) -> None:
+    """Mark the tensor and all that shares its memory."""
+    mark_storage(storage_of(tensor), place)
+
+
+def mark_storage(storage: Any, place: Place | None) -> None:
+    """Mark every tensor that views this storage."""
+    if storage is not None:
+        setattr(storage, _MARK, place)
+
+
+def place_new(result: Any, place: Place | None) -> None:
+    """Mark the tensors in a call's result, except views of what is marked already."""
+    if place is None:
+        return
+    if isinstance(result, Tensor):
+        storage = storage_of(result)
+        if getattr(storage, _MARK, None) is None:
+            mark_storage(storage, place)
+    elif isinstance(result, tuple | list):
+        for item in result:
+            if item is not None and not isinstance(item, Tensor | tuple | list):
+                return
+            place_new(item, place)
+
+
+def is_pinned(tensor: Tensor) -> bool:
+    """Whether the script has pinned the tensor's memory."""
+    return getattr(storage_of(tensor), _PINNED, False)
+
+
+def set_pinned(tensor: Tensor) -> None:
+    """Remember that the script has pinned the tensor's memory."""
+    if (storage := storage_of(tensor)) is not None:
+        setattr(storage, _PINNED, True)

@@ -1,0 +1,134 @@
+"""The machine that a rehearsed script sees: the target, and no other accelerator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NoReturn
+
+import torch
+
+from opscope.devices import torch_internals
+from opscope.devices.callers import caller, is_torch, module_of, site_of
+from opscope.devices.rehearsal.ledger import Ledger
+from opscope.devices.rehearsal.places import HOST, Place, place_of
+from opscope.devices.stand_ins.policy import ANY_ACCELERATOR, NOT_ANSWERED, Policy, source_of
+from opscope.devices.table import kind_of
+
+# torch's own Python code must take its CPU paths, so it is told of a CPU; the index of that CPU
+# carries the place through `device=x.device` and back to us.
+UNKNOWN_CPU_INDEX = 63
+FIRST_DEVICE_CPU_INDEX = 64
+
+_PORTABLE_DEVICE = "Use the device that the script chose, or an input's: .to(device), x.device."
+_FIXES = {
+    "torch.autocast": "Pass the type of the device in use: torch.autocast(device.type).",
+    "GradScaler": "Pass the type of the device in use: torch.amp.GradScaler(device.type).",
+    "torch.load": "Pass map_location=device, with the device in use.",
+    "init_process_group": "Use torch.distributed.get_default_backend_for_device(device).",
+    "new_group": "Use torch.distributed.get_default_backend_for_device(device).",
+    "Tensor.pin_memory": 'Pin only where device.type != "cpu".',
+}
+
+
+class AbsentDeviceError(AssertionError, RuntimeError):
+    """What a machine without the device raises: torch uses both classes, by build."""
+
+
+class NotRehearsableError(RuntimeError):
+    """The call may work on the target, but cannot be played on a CPU."""
+
+
+class Rehearsal(Policy):
+    """Plays the target on the CPU, and records a fault for any other device."""
+
+    def __init__(self, played: str, ledger: Ledger) -> None:
+        super().__init__(torch.device("cpu"))
+        self.played = played
+        self.ledger = ledger
+        #: What ``.device`` gives where the place is unknown; it is recognised by identity.
+        self.unknown_device = torch.device(played, None if played == "cpu" else 0)
+        self._seen = torch.device(played)
+        #: A gradient may now be one tensor on both sides of a copy, so its mark proves nothing.
+        self.gradients_cross = False
+
+    @property
+    def seen_device(self) -> torch.device:
+        return self._seen
+
+    def stands_for(self, source: str) -> bool:
+        return self.played != "cpu" and source in (self.played, ANY_ACCELERATOR)
+
+    def is_available(self, source: str, asker: FrameType) -> bool:
+        return self.stands_for(source)
+
+    def lives_on(self, tensor: torch.Tensor, source: str) -> bool:
+        with torch_internals.without_torch_function():
+            place = place_of(tensor)
+        return source == (self.played if place is not None and place.on_device else "cpu")
+
+    def route(self, call: str, spec: Any, change: str | None = None) -> torch.device | None:
+        if spec is self.unknown_device:
+            return self.unknown_device
+        source, index = source_of(spec) or ("", None)
+        if source == "cpu" and index is not None and index >= UNKNOWN_CPU_INDEX:
+            if index == UNKNOWN_CPU_INDEX:
+                return self.unknown_device
+            source, index = self.played, index - FIRST_DEVICE_CPU_INDEX
+        elif source != ANY_ACCELERATOR and source not in self.foreign:
+            return None
+        if call:
+            self.note(call, source)
+        with torch_internals.without_torch_function():
+            return torch.device(self.played, None if self.played == "cpu" else index)
+
+    def place_for(self, device: torch.device, frame: FrameType) -> Place | None:
+        """The place of a tensor that is put on a device which ``route`` returned, or the CPU."""
+        if device is self.unknown_device:
+            return HOST if self.played == "cpu" else None
+        if device.type == "cpu":
+            return Place(None, site_of(frame))
+        self.ledger.used_target = True
+        return Place(self.current_index if device.index is None else device.index, site_of(frame))
+
+    def note(self, call: str, source: str, change: str | None = None) -> None:
+        if source != "cpu" and not self.stands_for(source):
+            self._absent(call, source)
+        elif call.endswith(".synchronize"):
+            message = f"{call} makes the host wait for the device in every step."
+            fix = "Remove it, or wait only when you read a timer."
+            self.ledger.cost(caller(), "host_sync", message, fix)
+
+    def _absent(self, call: str, source: str) -> None:
+        needed = "an accelerator" if source == ANY_ACCELERATOR else source
+        message = f"{call} needs {needed}, but only {self.played} is available."
+        fix = _FIXES.get(call.partition("(")[0], _PORTABLE_DEVICE)
+        if call.startswith(f"torch.{source}.") and not call.endswith("Tensor"):
+            fix = "Guard it with is_available(), or use torch.get_device_module(device)."
+        self.ledger.error(caller(), "hard_coded_device", message, fix, AbsentDeviceError(message))
+
+    def refuse(self, call: str, source: str, why: str) -> NoReturn:
+        frame = caller()
+        if self.stands_for(source):
+            raise NotRehearsableError(f"{call} cannot be rehearsed on a CPU.")
+        # Inside torch's own function, the error is what answer_without_device is waiting for.
+        if not (is_torch(frame) and module_of(frame).startswith(f"torch.{source}")):
+            self._absent(call, source)
+        raise AbsentDeviceError(f"{call} needs {source}, but only {self.played} is available.")
+
+    def keeps_setting(self, call: str, source: str, change: str | None = None) -> bool:
+        if self.stands_for(source):
+            return True
+        label = kind_of(source).label
+        message = f"{call} is for {label}, so on {self.played} it is off and float32 is used."
+        self.ledger.warning(caller(), "hard_coded_device", message, _FIXES[call])
+        return False
+
+    def answer_without_device(self, call: str, source: str, real: Callable[[], Any]) -> Any:
+        # Many of these, such as manual_seed and empty_cache, do no harm without their device.
+        if self.stands_for(source):
+            return NOT_ANSWERED
+        try:
+            return real()
+        except Exception:
+            return NOT_ANSWERED
