@@ -6,6 +6,7 @@ Indexing with ``uintp`` spares Numba's test for a negative index.
 from typing import Any
 
 import numpy as np
+from numba import literally
 from numpy import uint32, uint64, uintp
 
 from opscope.pruning.layout import EMPTY, MULTIPLIERS_32, MULTIPLIERS_64, SHIFTS_32, SHIFTS_64
@@ -23,6 +24,7 @@ _BLOCK = 1024
 # How many keys ahead a slot is prefetched.
 _AHEAD = 40
 _NO_SLOT = -1
+_WHOLE_WINDOWS = WINDOW - 1
 _MULTIPLIERS_64 = tuple(uint64(multiplier) for multiplier in MULTIPLIERS_64)
 
 
@@ -90,11 +92,17 @@ def lookup(
             continue
         # From the cache, the best window starts at the home slot, as it ends nearly every
         # search. From memory it is the home slot's cache line, which halves the lines fetched.
-        alignment = 0 if sweep(cells, end - start) else WINDOW - 1
+        cached = sweep(cells, end - start)
         for block in range(start, end, _BLOCK):
             stop = min(block + _BLOCK, end)
             home_slots(keys[block : min(stop + _AHEAD, end)], cells.size // 2, homes)
-            if not _probe(keys[block:stop], homes, cells, alignment, deferred, out[block:stop]):
+            wanted, found = keys[block:stop], out[block:stop]
+            # Constant alignments, so that each is compiled by itself.
+            if cached:
+                sound = _probe(wanted, homes, cells, 0, deferred, found)
+            else:
+                sound = _probe(wanted, homes, cells, _WHOLE_WINDOWS, deferred, found)
+            if not sound:
                 return False
     return True
 
@@ -102,6 +110,7 @@ def lookup(
 @kernel
 def _probe(keys: Any, homes: Any, cells: Any, alignment: int, deferred: Any, out: Any) -> bool:
     """Search one window for each key with no branch on hit or miss, then finish the rest."""
+    literally(alignment)
     phase = np.intp(cells.ctypes.data // uintp(2 * cells.itemsize))
     window_starts = uintp(max(cells.size // 2 - WINDOW + 1, 0))
     narrowed, unfinished = False, 0
@@ -127,8 +136,11 @@ def _probe(keys: Any, homes: Any, cells: Any, alignment: int, deferred: Any, out
             prefetch(cells, 2 * (slot + WINDOW))
         deferred[uintp(unfinished)] = i
         unfinished += 1
-    for i in deferred[:unfinished]:
-        slot = _search(cells, homes[i], keys[i])
+    for j in range(unfinished):
+        i = deferred[j]
+        window = homes[i] - ((homes[i] + phase) & alignment)
+        searched = uintp(window) < window_starts and uintp(window + WINDOW) < cells.size // 2
+        slot = _search(cells, window + WINDOW if searched else homes[i], keys[i])
         if slot == _NO_SLOT:
             return False
         value = cells[2 * slot + 1] if cells[2 * slot] != EMPTY else EMPTY
