@@ -112,8 +112,9 @@ def _outline_of_mangled(name: str) -> str:
     token = re.compile(
         r"(?:L[a-z]|(?<!\d)E(?=\d+E))(?P<value>n?\d+)E|[ST][0-9A-Z]*_|DF16.|(?P<size>[1-9]\d{0,3})"
     )
+    in_scope = True
     while match := token.search(name, end):
-        in_scope = match.start() == end and not others
+        in_scope = in_scope and match.start() == end and bool(match["size"])
         end = match.end() + int(match["size"] or 0)
         if match["size"]:
             (scope if in_scope else others).append(name[match.end() : end])
