@@ -1,0 +1,208 @@
+"""A label around each call of a module, named by the module's path.
+
+torch's hooks would cost three times as much, make ``torch.compile`` warn, and turn off fused
+paths. So the method that runs every call is wrapped instead, for the window only. Dynamo skips
+the wrapper or sees straight through it, so it breaks no graph and causes no recompile.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd.profiler import record_function
+
+from opscope.capture.instruments import LABEL_PREFIX, Instrument
+from opscope.capture.line_markers import LineMarkers
+from opscope.capture.module_names import ModuleNames, Place
+from opscope.devices.torch_internals import (
+    MODULE_CALL_SLOT,
+    fast_range_class,
+    hide_from_compiler,
+    is_compiled,
+)
+from opscope.model.report import Notice
+from opscope.model.user_code import is_user_file
+
+_LABEL = f"{LABEL_PREFIX}module "
+_Range = fast_range_class() or record_function
+_is_compiling = torch.compiler.is_compiling
+
+
+class _Call:
+    """What is known of one module when it is called from one place."""
+
+    __slots__ = ("callees", "is_compiled", "label", "module", "place", "site")
+
+    def __init__(self, module: nn.Module | None, place: Place | None, label: str | None) -> None:
+        self.module = (lambda: None) if module is None else weakref.ref(module)
+        self.place = place
+        self.label = label
+        self.is_compiled = False
+        #: The code and instruction that need no marker, since the header names their line.
+        self.site: tuple[Any, int] | None = None
+        self.callees: dict[int, _Call] = {}
+
+
+class _Thread(threading.local):
+    def __init__(self, outermost: _Call) -> None:
+        #: The running calls, each with its open range and the user's frame that made it.
+        self.stack: list[tuple[_Call, Any, FrameType | None]] = [(outermost, None, None)]
+
+
+class ModuleLabels(Instrument):
+    """Labels module calls, and notes the user's line that made each."""
+
+    #: The instrument of the window that is open. ``Module.compile`` may keep the wrapper longer.
+    current: ModuleLabels | None = None
+
+    def __init__(self, names: ModuleNames, markers: LineMarkers) -> None:
+        super().__init__()
+        self._names = names
+        self._markers = markers
+        self._thread = _Thread(_Call(None, None, None))
+        self._undo = contextlib.ExitStack()
+        self._compiled_in_place: list[weakref.ref[nn.Module]] = []
+
+    def prepare(self) -> None:
+        """Find the models, so that a part that is called by itself has its whole path."""
+        if MODULE_CALL_SLOT is None:
+            message = (
+                f"torch {torch.__version__} calls modules in a way that opscope does not know, so "
+                "they have no labels. Record with --stacks to have them by class."
+            )
+            self.warnings.append(Notice("instrument_failed", message))
+            return
+        self._compiled_in_place = [
+            weakref.ref(module)
+            for module in self._names.search()
+            if vars(module).get(MODULE_CALL_SLOT[0]) is not None
+        ]
+
+    def start(self) -> None:
+        """Begin labelling."""
+        if MODULE_CALL_SLOT is None:
+            return
+        slot, method = MODULE_CALL_SLOT
+        ModuleLabels.current = self
+        self._replace(nn.Module, method, _labelled(getattr(nn.Module, method)))
+        for reference in self._compiled_in_place:
+            if (module := reference()) is not None:
+                compiled = _labelled(_without_module(getattr(module, slot)))
+                self._replace(module, slot, functools.partial(compiled, module))
+
+    def stop(self) -> None:
+        """Label no more. A range that ended during a later recording would corrupt memory."""
+        ModuleLabels.current = None
+        self._undo.close()
+        stack = self._thread.stack
+        while len(stack) > 1:
+            stack.pop()[1].__exit__(None, None, None)
+
+    def metadata(self) -> dict[str, Any]:
+        """What each label stands for."""
+        return {"modules": self._names.entries()}
+
+    def _replace(self, owner: Any, name: str, wrapper: Any) -> None:
+        plain = vars(owner)[name]
+
+        def restore() -> None:
+            if vars(owner).get(name) is wrapper:
+                setattr(owner, name, plain)
+
+        setattr(owner, name, wrapper)
+        self._undo.callback(restore)
+
+    def _enter(self, module: nn.Module, frame: FrameType | None) -> list[Any] | None:
+        """Open a label, and return the stack that it is on top of."""
+        stack = self._thread.stack
+        caller, _, outer_frame = stack[-1]
+        call = caller.callees.get(id(module))
+        if call is None or call.module() is not module:
+            call = caller.callees[id(module)] = self._first_call(module, caller)
+        if call.label is None:
+            return None
+        if not self._markers.every_line:
+            while frame is not None and not is_user_file(frame.f_code.co_filename):
+                if frame.f_code is _WRAPPER_CODE and outer_frame is not None:
+                    frame = outer_frame
+                    break
+                frame = frame.f_back
+            if frame is None or call.site != (frame.f_code, frame.f_lasti):
+                self._note_site(call, frame)
+        label = _Range(call.label)
+        label.__enter__()
+        stack.append((call, label, frame))
+        return stack
+
+    def _first_call(self, module: nn.Module, caller: _Call) -> _Call:
+        outer = caller.place
+        if caller.is_compiled:  # What runs between graph breaks is part of the one region.
+            return _Call(module, outer, None)
+        try:
+            place = self._names.place_of(module, outer)
+        except Exception as error:  # The script must go on, whatever its modules are made of.
+            message = (
+                f"opscope could not name a {type(module).__name__} ({error!r}), "
+                "so its time counts for the module that called it."
+            )
+            self.warnings.append(Notice("instrument_failed", message))
+            return _Call(module, outer, None)
+        is_wrapped = outer is not None and place is not outer and place.entry is outer.entry
+        call = _Call(module, place, None if is_wrapped else _LABEL + place.name)
+        if is_compiled(module):
+            place.entry.compiled = (caller if is_wrapped else call).is_compiled = True
+        return call
+
+    def _note_site(self, call: _Call, frame: FrameType | None) -> None:
+        assert call.place is not None
+        entry = call.place.entry
+        if frame is None:
+            if entry.site is not None:
+                self._markers.mark(None)
+            return
+        site = self._markers.describe(frame)
+        entry.site = entry.site or site
+        if site == entry.site:
+            call.site = (frame.f_code, frame.f_lasti)
+        else:
+            self._markers.mark(frame)
+
+
+def _labelled(plain: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(plain)
+    def labelled(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if _is_compiling() or (labels := ModuleLabels.current) is None:
+            return plain(module, *args, **kwargs)
+        stack = labels._enter(module, sys._getframe(1))
+        if stack is None:
+            return plain(module, *args, **kwargs)
+        depth = len(stack)
+        try:
+            return plain(module, *args, **kwargs)
+        finally:
+            if len(stack) == depth:  # Otherwise the window has closed, and the label with it.
+                stack.pop()[1].__exit__(None, None, None)
+
+    return labelled
+
+
+def _without_module(call: Callable[..., Any]) -> Callable[..., Any]:
+    def compiled(_: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return call(*args, **kwargs)
+
+    hide_from_compiler(compiled)
+    return compiled
+
+
+_WRAPPER_CODE = _labelled(print).__code__
+hide_from_compiler(_labelled(print))
+hide_from_compiler(ModuleLabels._enter, callees_too=True)
