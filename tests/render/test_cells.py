@@ -22,6 +22,8 @@ from opscope.render.cells import spell
         (Unit.FLOPS_PER_SECOND, 1.5e12, "1.50 TFLOP/s"),
         (Unit.BYTES_PER_SECOND, 2e9, "2.00 GB/s"),
         (Unit.PER_SECOND, 3.2e6, "3.20M/s"),
+        (Unit.CODE, [[8, 64], []], "[[8, 64], []]"),
+        (Unit.CODE, ["a.py(1): f", "b.py(2): g"], "a.py(1): f < b.py(2): g"),
         (Unit.FLAG, False, "no"),
         (Unit.NAME, "a\x1b\n\u202e", "a\\x1b\\n\\u202e"),
     ],

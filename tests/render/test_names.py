@@ -46,6 +46,14 @@ def test_a_path_keeps_its_end_and_code_its_start():
     assert shorten("loss = criterion(output, target)", Unit.CODE, 17) == "loss = criterion…"
 
 
+def test_shapes_stacks_and_generated_names_lose_their_padding_first():
+    assert shorten("[[8, 64, 3], [64], [], [], []]", Unit.CODE, 20) == "8x64x3, 64"
+    stack = "/lib/nn/conv.py(12): forward < /src/net.py(3): main"
+    assert shorten(stack, Unit.CODE, 40) == "conv.py(12): forward < net.py(3): main"
+    kernel = "void cutlass::Kernel<cutlass_80_tensorop_s1688gemm_64x64_32x4_nt_align4>(Params)"
+    assert shorten(kernel, Unit.NAME, 32) == "…s1688gemm_64x64_32x4_nt_align4"
+
+
 def test_names_that_shorten_alike_show_how_they_differ():
     names = [elementwise("FillFunctor<double>"), elementwise("FillFunctor<long>")]
     first, second, again = shorten_all([*names, names[0]], Unit.NAME, 34)

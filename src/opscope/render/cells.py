@@ -1,7 +1,7 @@
 """Spelling one value for a person, and keeping users' text inert."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from opscope.model.report import Column
@@ -58,13 +58,21 @@ def spell(value: Any, column: Column) -> str:
     if isinstance(value, str):
         return visible(value)
     if isinstance(value, list | tuple):
-        return ", ".join(spell(item, column) for item in value)
+        return _spell_list(value, column)
     if column.unit is Unit.FLAG:
         return "yes" if value else "no"
     if column.unit in TEXT_UNITS or column.unit is Unit.INDEX or math.isinf(value):
         return visible(str(value))
     sign = "+" if column.signed and value > 0 else ""
     return sign + _SPELLINGS[column.unit](value)
+
+
+def _spell_list(items: Sequence[Any], column: Column) -> str:
+    if column.unit is not Unit.CODE:
+        return ", ".join(spell(item, column) for item in items)
+    # Code is either a stack, innermost frame first, or shapes.
+    is_stack = all(isinstance(item, str) for item in items)
+    return visible(" < ".join(items) if is_stack else str(list(items)))
 
 
 def _number(value: float) -> str:

@@ -48,7 +48,8 @@ def shorten(text: str, unit: Unit, width: int) -> str:
         tail = tail_within(text, width - 1)
         return ELLIPSIS + tail[max(tail.find("/"), 0) :]
     if unit is Unit.CODE:
-        return head_within(text, width - 1) + ELLIPSIS
+        text = _compact_code(text)
+        return text if cell_width(text) <= width else head_within(text, width - 1) + ELLIPSIS
     for form in _shorter_forms(text, width):
         if cell_width(form) <= width:
             return form
@@ -56,9 +57,20 @@ def shorten(text: str, unit: Unit, width: int) -> str:
     return _cut_middle(text, width)
 
 
+def _compact_code(text: str) -> str:
+    """Shapes as ``8x64, 64x3`` without the arguments that have none; frames without folders."""
+    if re.fullmatch(r"\[\[[-\d, \[\]]*\]\]", text):
+        shapes = re.findall(r"\[([^\[\]]+)\]", text)
+        return ", ".join(shape.replace(", ", "x") for shape in shapes) or "[]"
+    return re.sub(r"(^| < )[^<>()]*/(?=[^/ ]+\(\d+\): )", r"\1", text)
+
+
 def _cut_middle(text: str, width: int) -> str:
     if cell_width(text) <= width:
         return text
+    # A library's generated name opens with architectures, and only then says what it computes.
+    if generated := re.match(r"(?:cutlass|sm\d+)_(?:\w+?_)??(?=[a-z\d]*(gemm|grad|fprop))", text):
+        return _cut_middle(ELLIPSIS + text[generated.end() :], width)
     # A module's path is told by its end, a generated kernel's name by its start.
     tail = tail_within(text, width * 2 // 3 if text.count(".") > 1 else width // 3)
     return head_within(text, width - 1 - cell_width(tail)) + ELLIPSIS + tail
@@ -89,7 +101,7 @@ def _shorter_forms(name: str, width: int) -> Iterator[str]:
         family = next((f for f in ("elementwise", "reduce", "multi_tensor") if f in function), "")
         if family:
             yield f"{family}<{words[0]}>"
-        yield ELLIPSIS + _cut_middle(words[0], width - 1)
+        yield ELLIPSIS + words[0] if family else words[0]
     else:
         yield function
 
@@ -131,7 +143,8 @@ def _tell_apart(group: list[str], unit: Unit, width: int, taken: set[str]) -> di
     """Mark each text with a word that sets it apart from those that shorten alike, or a number."""
     longest = min(_LONGEST_HINT, width // 4)
     hints: dict[int, str] = {}
-    for words in zip(*map(_words, group), strict=False):
+    # A lone word of some shapes or of a stack would read as part of them.
+    for words in zip(*map(_words, group if unit is Unit.NAME else []), strict=False):
         counts = Counter(words)
         for position, word in enumerate(words):
             if counts[word] == 1 and cell_width(word) <= longest:

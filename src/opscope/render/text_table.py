@@ -110,7 +110,7 @@ def table_lines(
             yield ""
         if width is not None and not full_names:
             _share(block, width)
-        yield from _block_lines(block, bold, dim)
+        yield from _block_lines(block, width, bold, dim)
     footnotes = [view.footnote] if view.footnote else []
     if dropped:
         titles = ", ".join(field.title for field in fields if field in dropped)
@@ -134,12 +134,16 @@ def _span(fields: list[_Field], width_of: Callable[[_Field], int]) -> int:
 
 
 def _drop_until_fit(fields: list[_Field], width: int) -> list[_Field]:
-    kept = list(fields)
     optional = [field for field in fields[1:] if field.column.drop_order]
     optional.sort(key=lambda field: field.column.drop_order)
-    while optional and _span(kept, lambda field: field.least(squeezed=False)) > width:
-        kept.remove(optional.pop())
-    return [field for field in fields if field not in kept]
+    kept = [field for field in fields if field not in optional]
+    dropped = []
+    for field in optional:
+        if _span([*kept, field], lambda field: field.least(squeezed=False)) <= width:
+            kept.append(field)
+        else:
+            dropped.append(field)
+    return dropped
 
 
 def _split(fields: list[_Field], width: int) -> list[list[_Field]]:
@@ -153,7 +157,7 @@ def _split(fields: list[_Field], width: int) -> list[list[_Field]]:
 
 
 def _share(fields: list[_Field], width: int) -> None:
-    """Give spare cells to the text columns in turn, then to titles that would take two lines."""
+    """Give spare cells to the text columns in turn."""
     for field in fields:
         field.width = min(field.content, 4) if field.is_text else field.content
     spare = width - _span(fields, lambda field: field.width)
@@ -165,12 +169,9 @@ def _share(fields: list[_Field], width: int) -> None:
         )
         neediest.width += 1
         spare -= 1
-    if sum(max(cell_width(field.title) - field.width, 0) for field in fields) <= spare:
-        for field in fields:
-            field.width = max(field.width, cell_width(field.title))
 
 
-def _block_lines(fields: list[_Field], bold: Style, dim: Style) -> Iterator[str]:
+def _block_lines(fields: list[_Field], width: int | None, bold: Style, dim: Style) -> Iterator[str]:
     def line(cells: tuple[str, ...]) -> str:
         return GAP.join(map(_Field.pad, fields, cells)).rstrip()
 
@@ -179,6 +180,9 @@ def _block_lines(fields: list[_Field], bold: Style, dim: Style) -> Iterator[str]
         if field.column.unit in VERBATIM_UNITS and field.content > field.width:
             # Shortening often leaves far less than the room that it was given.
             field.width = min(field.width, max(map(cell_width, [field.title, *cells])))
+    if _span(fields, lambda field: max(field.width, cell_width(field.title))) <= (width or 0):
+        for field in fields:
+            field.width = max(field.width, cell_width(field.title))
     titles = [wrap(field.title, field.width)[::-1] for field in fields]
     for words in reversed(list(zip_longest(*titles, fillvalue=""))):
         yield bold(line(words))
