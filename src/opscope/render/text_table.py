@@ -137,9 +137,10 @@ def _drop_until_fit(fields: list[_Field], width: int) -> list[_Field]:
     optional = [field for field in fields[1:] if field.column.drop_order]
     optional.sort(key=lambda field: field.column.drop_order)
     kept = [field for field in fields if field not in optional]
-    dropped = []
+    dropped: list[_Field] = []
     for field in optional:
-        if _span([*kept, field], lambda field: field.least(squeezed=False)) <= width:
+        outranked = dropped and dropped[0].column.drop_order < field.column.drop_order
+        if not outranked and _span([*kept, field], lambda f: f.least(squeezed=False)) <= width:
             kept.append(field)
         else:
             dropped.append(field)
