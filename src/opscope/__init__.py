@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING, Any
 from opscope.model.version import VERSION as __version__  # noqa: N811
 
 if TYPE_CHECKING:
+    from torch.profiler import ProfilerActivity as ProfilerActivity
+    from torch.profiler import record_function as record_function
+    from torch.profiler import schedule as schedule
+    from torch.profiler import tensorboard_trace_handler as tensorboard_trace_handler
+
     from opscope.analyses.ops import ops as ops
+    from opscope.capture.profiler import key_averages as key_averages
+    from opscope.capture.profiler import profile as profile
     from opscope.devices.choose import best_device as best_device
     from opscope.devices.default import default_device as default_device
     from opscope.devices.default import set_default_device as set_default_device
@@ -24,14 +31,20 @@ if TYPE_CHECKING:
 _HOMES = {
     "Finding": "opscope.model.report",
     "OpscopeError": "opscope.model.errors",
+    "ProfilerActivity": "torch.profiler",
     "Report": "opscope.model.report",
     "Table": "opscope.model.report",
     "Trace": "opscope.model.trace",
-    "load": "opscope.readers.load",
-    "ops": "opscope.analyses.ops",
     "best_device": "opscope.devices.choose",
     "default_device": "opscope.devices.default",
+    "key_averages": "opscope.capture.profiler",
+    "load": "opscope.readers.load",
+    "ops": "opscope.analyses.ops",
+    "profile": "opscope.capture.profiler",
+    "record_function": "torch.profiler",
+    "schedule": "torch.profiler",
     "set_default_device": "opscope.devices.default",
+    "tensorboard_trace_handler": "torch.profiler",
     "to": "opscope.devices.move",
 }
 _NEED_TORCH = ("torch", "opscope.bench", "opscope.capture", "opscope.devices", "opscope.pruning")

@@ -15,6 +15,16 @@ _HARMLESS = tuple(
     for part in ("multiprocessing", "distributed/elastic", "utils/data", "utils/_contextlib", "amp")
 )
 
+# The thin entry points through which a boundary is reached; what they call has frames of its own.
+_ENTRY_POINTS = {
+    (str(Path(_TORCH, file)), function)
+    for file, function in [
+        ("nn/modules/module.py", "_wrapped_call_impl"),
+        ("_tensor.py", "backward"),
+        ("optim/lr_scheduler.py", "wrapper"),
+    ]
+}
+
 
 def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
     """The frame and its callers, innermost first."""
@@ -25,8 +35,12 @@ def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
 
 def inside_torch() -> bool:
     """Whether torch is part-way through a call, and so may hold a profiler range open."""
-    files = (frame.f_code.co_filename for frame in frames_from(sys._getframe()))
-    return any(file.startswith(_TORCH) and not file.startswith(_HARMLESS) for file in files)
+    return any(
+        code.co_filename.startswith(_TORCH)
+        and not code.co_filename.startswith(_HARMLESS)
+        and (code.co_filename, code.co_name) not in _ENTRY_POINTS
+        for code in (frame.f_code for frame in frames_from(sys._getframe()))
+    )
 
 
 def compiled_call() -> FrameType | None:

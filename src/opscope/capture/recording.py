@@ -114,6 +114,7 @@ class Recording:
         """Start recording."""
         self.prepare()
         self._distributed = distributed_info()
+        self._instruments.prepare()
         self._start_profiler()
         self.is_recording = True
         self._instruments.start()

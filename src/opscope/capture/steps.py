@@ -19,7 +19,12 @@ import torch
 
 from opscope.capture.frames import after_return, frames_from
 from opscope.capture.options import AUTOMATIC_KINDS, StepOn
-from opscope.devices.torch_internals import MODULE_CALL_SLOT, hide_from_compiler, in_backward
+from opscope.devices.torch_internals import (
+    MODULE_CALL_SLOT,
+    compiler_has_run,
+    hide_from_compiler,
+    in_backward,
+)
 
 # Backward passes to sit through while an optimizer exists but has not stepped: gradients may be
 # accumulating, or a GradScaler may be skipping steps.
@@ -139,8 +144,8 @@ class StepFinder:
 
     def _watch_modules(self, cls: type | None) -> None:
         """See calls of this class's instances through the slot that ``Module.compile`` uses."""
-        if MODULE_CALL_SLOT is None:
-            return
+        if MODULE_CALL_SLOT is None or (self._watched_class and compiler_has_run()):
+            return  # Compiled code may depend on the wrapper that it saw.
         if self._watched_class is torch.nn.Module:
             setattr(torch.nn.Module, MODULE_CALL_SLOT[0], None)
         elif self._watched_class is not None:
@@ -150,12 +155,15 @@ class StepFinder:
             return
         slot, plain_call = MODULE_CALL_SLOT
         depth = self._depth
+        only = self._wanted.which if self._wanted.kind == "forward" else None
 
         def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or depth.forward:
+            if torch.compiler.is_compiling() or depth.forward or not self._listening:
                 return getattr(module, plain_call)(*args, **kwargs)
             if self._on_model is not None:
                 self._model_appeared()
+            if only is not None and type(module).__name__ != only:
+                return getattr(module, plain_call)(*args, **kwargs)
             depth.forward = 1
             try:
                 result = getattr(module, plain_call)(*args, **kwargs)

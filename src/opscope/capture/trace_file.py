@@ -10,7 +10,7 @@ from __future__ import annotations
 import json
 import re
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -38,6 +38,7 @@ def save_trace(
     *,
     header: Mapping[str, Any],
     renames: Mapping[str, str] | None = None,
+    export: Callable[[str], object] | None = None,
 ) -> None:
     """Write ``path`` atomically, gzipped if it ends in ``.gz``. Kineto allows this only once.
 
@@ -46,12 +47,13 @@ def save_trace(
         path: Where to write.
         header: Keys to add beside ``traceEvents``.
         renames: Labels to write under another name.
+        export: What writes Kineto's file, if not ``results.save``.
     """
     names = _TrueNames(results, renames or {})
     # Beside the result, since the temporary folder is often small or held in memory.
     with tempfile.TemporaryDirectory(prefix=".opscope-", dir=path.parent) as scratch:
         exported = Path(scratch, "trace.json")
-        results.save(str(exported))
+        (export or results.save)(str(exported))
         with (
             exported.open("rb") as source,
             atomic_path(path) as partial,

@@ -188,3 +188,8 @@ def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor] | None:
     if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
         return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
     return None
+
+
+def compiler_has_run() -> bool:
+    """Whether Dynamo has traced anything. It then guards on whatever wrappers it saw."""
+    return bool(getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0))
