@@ -12,7 +12,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 FOLDER = ROOT / "build" / "benchmarks"
 CORPUS = Path(os.environ.get("OPSCOPE_TRACE_CORPUS", ROOT.parent / "shared" / "traces"))
-STEPS_FOR_A_MILLION_EVENTS = 215
+STEPS_FOR_A_MILLION_EVENTS = 156
 
 
 def record(path: Path, *, tabulate: bool) -> dict[str, float]:

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from opscope.model.report import Table as Table
     from opscope.model.trace import Trace as Trace
     from opscope.readers.load import load as load
+    from opscope.render.exports.export import export as export
 
 _HOMES = {
     "Finding": "opscope.model.report",
@@ -38,6 +39,7 @@ _HOMES = {
     "best_device": "opscope.devices.choose",
     "default_device": "opscope.devices.default",
     "key_averages": "opscope.capture.profiler",
+    "export": "opscope.render.exports.export",
     "load": "opscope.readers.load",
     "ops": "opscope.analyses.ops",
     "profile": "opscope.capture.profiler",

@@ -56,7 +56,7 @@ def add_filter_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--name",
         metavar="PATTERN",
-        help="only operators, labels and kernels with this in their name; * and ? match a whole name",
+        help="only operators, labels and kernels with this in their name, or matching * and ?",
     )
     group.add_argument(
         "--within",

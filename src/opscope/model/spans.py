@@ -26,6 +26,8 @@ class Spans:
     duration: Integers
     #: Index into ``Trace.details``; 0 is the empty one.
     details: Rows
+    #: Its place among the ranges of the file that it came from.
+    position: Rows
     #: What ``Trace.narrow`` left. An analysis counts these rows alone, but may use every row
     #: for context, such as a parent or a child's time.
     selected: Mask

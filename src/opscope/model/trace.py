@@ -75,6 +75,8 @@ class Trace:
     source: str
     #: The files that were read, one for each window.
     files: list[str]
+    #: The time of each window's first event as its file has it.
+    first_timestamps: list[int]
 
     names: list[str]
     tracks: list[Track]

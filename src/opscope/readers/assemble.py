@@ -18,7 +18,7 @@ from opscope.readers.collector import Collector
 from opscope.readers.damage import Damage, at_event
 from opscope.readers.extras import inputs_from
 from opscope.readers.header import Header
-from opscope.readers.health import check_health
+from opscope.readers.health import Explained, check_health
 from opscope.readers.signatures import OUT_OF_MEMORY
 from opscope.readers.timing import RawColumns, Timing
 from opscope.readers.vendors import memory_device
@@ -36,8 +36,10 @@ def assemble(collector: Collector, header: Header, source: str, damage: Damage) 
     kept = timing.kept
     _report_signatures(spans, kept, catalogue, damage)
     sound_records = timing.plausible(records["time"])
-    if lost := int((~sound_records).sum()):
-        damage.add("bad_timestamps", at_event("[memory]", records["time"][~sound_records][0]), lost)
+    if misplaced := int((~sound_records).sum()):
+        damage.add(
+            "bad_timestamps", at_event("[memory]", records["time"][~sound_records][0]), misplaced
+        )
 
     times = np.concatenate([spans["start"][kept], records["time"][sound_records]])
     first = int(times.min()) if len(times) else 0
@@ -78,6 +80,7 @@ def assemble(collector: Collector, header: Header, source: str, damage: Damage) 
     trace = Trace(
         source=source,
         files=[source],
+        first_timestamps=[first],
         names=list(catalogue.names),
         tracks=catalogue.tracks,
         inputs=inputs,
@@ -106,7 +109,11 @@ def assemble(collector: Collector, header: Header, source: str, damage: Damage) 
     if collector.unused:
         unused = counted(collector.unused, "counter, instant or asynchronous event")
         trace.notes.append(f"No analysis uses the trace's {unused}.")
-    check_health(trace, timing.unfinished[rows], first, damage)
+    lost = spans["correlation"][~kept & is_device_work(kind)]
+    bereft = np.zeros(len(rows), bool)
+    if len(lost):
+        bereft = np.isin(spans["correlation"][rows], lost[lost >= 0])
+    check_health(trace, Explained(timing.unfinished[rows], bereft), first, damage)
     trace.warnings = damage.notices()
     return trace
 
@@ -148,7 +155,8 @@ def _columns(spans: RawColumns, rows: Rows, catalogue: Catalogue) -> dict[str, A
         name: spans[name][rows] for name in ("kind", "track", "start", "duration", "details")
     }
     name = catalogue.name[spans["signature"][rows]]
-    return {**columns, "name": name, "selected": np.ones(len(rows), bool)}
+    position, selected = rows.astype(np.int32), np.ones(len(rows), bool)
+    return {**columns, "name": name, "position": position, "selected": selected}
 
 
 def _nested_columns(spans: RawColumns, rows: Rows, catalogue: Catalogue) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from opscope.readers.damage import Damage, at_byte
 from opscope.readers.limits import TRACE_BYTES
 
 BLOCK_BYTES = 1 << 20
+GZIP_WINDOW_BITS = 16 + zlib.MAX_WBITS
 _GZIP_MAGIC = b"\x1f\x8b"
 # The second is the skippable frame that pzstd starts with.
 _ZSTD_MAGICS = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")
@@ -138,7 +139,7 @@ class _GzipMember:
     """A zlib-style decompressor behind the interface that newer decompressors share."""
 
     def __init__(self, library: Any) -> None:
-        self._inner = library.decompressobj(wbits=16 + zlib.MAX_WBITS)
+        self._inner = library.decompressobj(wbits=GZIP_WINDOW_BITS)
         self.needs_input, self.eof, self.unused_data = True, False, b""
 
     def decompress(self, data: bytes, max_length: int) -> bytes:

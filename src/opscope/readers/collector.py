@@ -18,7 +18,7 @@ from opscope.readers import extras
 from opscope.readers.events import Args, Event
 from opscope.readers.scanner import Batch
 from opscope.readers.signatures import Role, Signatures, identifier
-from opscope.readers.timestamps import nanoseconds
+from opscope.readers.timestamps import durations, nanoseconds
 
 _EVENTS_AT_ONCE = 1000
 _RECORD_SEPARATOR = b"\x02"
@@ -126,7 +126,7 @@ class Collector:
             self.points.add(
                 signature=signature[chosen],
                 time=nanoseconds([e.ts for e in points]),
-                flow=[hash(identifier(e.id)) for e in points],
+                flow=[hash(e.id) for e in points],
                 spans_before=spans_before[chosen],
             )
         rare = (Role.METADATA, Role.WAIT, Role.COLLECTIVE, Role.COLLECTIVE_RECORD)
@@ -143,7 +143,7 @@ class Collector:
         spans.add(
             signature=signature,
             start=nanoseconds([e.ts for e in events]),
-            duration=nanoseconds([e.dur for e in events]),
+            duration=durations([e.dur for e in events]),
         )
         spans.pad(count, details=0)
         if role.min() == Role.PLAIN_SPAN:

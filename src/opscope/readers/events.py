@@ -1,5 +1,6 @@
 """The fields of a trace event that we read. msgspec skips all others without building them."""
 
+import math
 from typing import Annotated, Any
 
 import msgspec
@@ -34,7 +35,7 @@ class Args(msgspec.Struct, gc=False, frozen=True):
 
 
 class Event(msgspec.Struct, gc=False):
-    """Times stay raw: a float cannot hold nanoseconds since 1970."""
+    """``ts`` stays raw: a float cannot hold nanoseconds since 1970."""
 
     ph: str = ""
     cat: str | None = None
@@ -42,7 +43,7 @@ class Event(msgspec.Struct, gc=False):
     pid: Identifier = 0
     tid: Identifier = 0
     ts: Raw = ABSENT
-    dur: Raw = ABSENT
+    dur: float = math.nan
     args: Args = Args()
     id: Identifier = None
 
@@ -50,7 +51,7 @@ class Event(msgspec.Struct, gc=False):
     def complete(self) -> bool:
         """Whether this looks like a whole event rather than a piece of one."""
         if self.ph == "X":
-            return self.ts is not ABSENT and self.dur is not ABSENT
+            return self.ts is not ABSENT and not math.isnan(self.dur)
         return self.ph == "M" or (self.ph != "" and self.ts is not ABSENT)
 
 

@@ -1,5 +1,7 @@
 """What an assembled trace shows to be missing or inconsistent."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from opscope.model.arrays import Mask, lookup
@@ -10,8 +12,16 @@ from opscope.readers.damage import Damage, at_event
 from opscope.readers.uncategorised import LEGACY_DEVICE
 
 
-def check_health(trace: Trace, unfinished: Mask, first_timestamp: int, damage: Damage) -> None:
-    """Add a warning for each symptom; ``unfinished`` flags the host rows that never ended."""
+class Explained(NamedTuple):
+    """Host rows that have a warning already, and must not get a second with a wrong cause."""
+
+    unfinished: Mask
+    #: Launches whose kernels were left out.
+    bereft: Mask
+
+
+def check_health(trace: Trace, explained: Explained, first_timestamp: int, damage: Damage) -> None:
+    """Add a warning for each symptom."""
 
     def report(code: str, table: Spans, rows: Mask) -> None:
         if len(found := np.flatnonzero(rows)):
@@ -23,9 +33,10 @@ def check_health(trace: Trace, unfinished: Mask, first_timestamp: int, damage: D
     if not (len(host) or len(device) or len(trace.frames) or len(trace.memory)):
         damage.add("no_events", "")
 
-    # A range that never ended outlasts its parent, and has been reported for that already.
     cut = (host.nested_duration < host.duration) & (host.kind != Kind.HOST_COLLECTIVE)
-    report("overlapping_ranges", host, cut & ~np.append(unfinished, False)[host.subtree_stop])
+    report(
+        "overlapping_ranges", host, cut & ~np.append(explained.unfinished, False)[host.subtree_stop]
+    )
     if "unknown" in trace.names:
         report("unknown_names", host, host.name == trace.names.index("unknown"))
     legacy = np.array([track.pid == LEGACY_DEVICE for track in trace.tracks], bool)
@@ -36,12 +47,14 @@ def check_health(trace: Trace, unfinished: Mask, first_timestamp: int, damage: D
     report("graph_replay", device, lookup(host.kind, device.launch, 0) == Kind.GRAPH_LAUNCH)
     launches = (host.kind == Kind.LAUNCH) | (host.kind == Kind.GRAPH_LAUNCH)
     if not len(device):
-        report("no_device_events", host, launches | (host.kind == Kind.COPY_CALL))
+        issued = launches | (host.kind == Kind.COPY_CALL)
+        report("no_device_events", host, issued & ~explained.bereft)
     elif launches.any():
         # A runtime call and the driver call inside it are one launch.
         runtime = is_runtime(host.kind)
         outermost = host.nearest(runtime & ~lookup(runtime, host.parent, False))
         served = np.zeros(len(host) + 1, bool)
         served[lookup(outermost, device.launch)] = True
+        served[outermost[explained.bereft]] = True
         nested = lookup(launches, host.parent, False)
         report("launches_without_kernels", host, launches & ~nested & ~served[outermost])

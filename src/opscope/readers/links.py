@@ -72,7 +72,7 @@ def link_backward(
     points: RawColumns,
     catalogue: Catalogue,
 ) -> None:
-    """Fill in ``forward``. Of the operators that share a sequence number, the last made the node."""
+    """Fill in ``forward``. Of the operators with one sequence number, the last made the node."""
     numbered = sequence >= 0
     backward = np.flatnonzero(numbered & (forward_thread > 0))
     forward = np.flatnonzero(numbered & (forward_thread <= 0))

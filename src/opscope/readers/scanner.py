@@ -19,7 +19,7 @@ from opscope.readers.foreign import NOT_A_TRACE, foreign_format, foreign_json
 from opscope.readers.limits import EVENT_BYTES, JSON_DEPTH
 from opscope.readers.repair import EVENT_KEY, repair_object
 
-BATCH_BYTES = 128 << 10
+BATCH_BYTES = 256 << 10
 _SMALLEST_BATCH = 1 << 10
 _LOOKAHEAD = 4 << 10
 # How many pieces that each look like an event one damaged event may consist of.
@@ -149,7 +149,7 @@ class Scanner:
             if self._exhausted:
                 return None
             available = len(self._text) - self._position
-            if available > 8 * BATCH_BYTES and (complaint := foreign_json(head)):
+            if available > 4 * BATCH_BYTES and (complaint := foreign_json(head)):
                 raise TraceError(complaint)
             EVENT_BYTES.check(available - 2 * _LOOKAHEAD)
             size = min(2 * available, EVENT_BYTES.value + 3 * _LOOKAHEAD)

@@ -1,4 +1,6 @@
-"""Microseconds as written to exact nanoseconds, by their digits and never through a float."""
+"""Microseconds as written to exact nanoseconds."""
+
+from array import array
 
 import numpy as np
 from msgspec import Raw
@@ -13,8 +15,16 @@ _SCALE_BY_DECIMALS = np.array([1000, 100, 10, 1])
 _COMMA, _POINT = b",."
 
 
+def durations(values: list[float]) -> Integers:
+    """A float holds a duration of up to 13 days to the nanosecond."""
+    microseconds = np.frombuffer(array("d", values))
+    # A duration beyond the range is still known to be impossibly long.
+    scaled = np.rint(microseconds.clip(-_LARGEST / 1000, _LARGEST / 1000) * 1000)
+    return np.where(np.isnan(scaled), NO_TIME, scaled).astype(np.int64)
+
+
 def nanoseconds(values: list[Raw]) -> Integers:
-    """Parse JSON numbers, quoted or not, rounding to the nearest nanosecond."""
+    """Parse JSON numbers by their digits, quoted or not, to the nearest nanosecond."""
     text = b",".join(values)  # type: ignore[arg-type]  # Raw is a buffer.
     if b'"' in text:
         text = text.replace(b'"', b"")

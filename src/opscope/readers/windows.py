@@ -56,6 +56,7 @@ def join_windows(parts: list[Trace]) -> Trace:
         parts[0],
         **tables,
         files=[file for part in parts for file in part.files],
+        first_timestamps=[time for part in parts for time in part.first_timestamps],
         names=names,
         tracks=tracks,
         inputs=inputs,

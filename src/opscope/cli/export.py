@@ -1,0 +1,66 @@
+"""``opscope export``."""
+
+import argparse
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from opscope.cli.output import output_path, print_warnings
+from opscope.cli.traces import add_trace_options, load_trace
+from opscope.model.errors import UsageError, require
+from opscope.render.exports.export import EXPORT_FORMATS, export, exported, format_by_name
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_trace_options(parser)
+    parser.add_argument(
+        "--format",
+        choices=sorted(EXPORT_FORMATS),
+        help="the tool to write for (default: by the ending of -o, else perfetto)",
+    )
+    parser.add_argument(
+        "--metric",
+        choices=("cpu", "device"),
+        help="the time that weighs folded stacks (default: device where there is any)",
+    )
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=output_path,
+        metavar="FILE",
+        help="the file to write, compressed if it ends in .gz (default: standard output)",
+    )
+
+
+def execute(args: argparse.Namespace) -> int:
+    path = None if args.output in (Path("-"), Path("/dev/stdout")) else args.output
+    format = args.format or (format_by_name(path) if path else "perfetto")
+    if path is None and format != "folded" and sys.stdout.isatty():
+        raise UsageError("An export is too long for a terminal. Name a file with -o.")
+    if format == "parquet":
+        require("pyarrow", "Parquet export")
+    with tempfile.TemporaryDirectory(prefix="opscope-") as folder:
+        args.trace = [_rereadable(name, Path(folder) / str(n)) for n, name in enumerate(args.trace)]
+        trace = load_trace(args)
+        if path is None:
+            sys.stdout.buffer.writelines(exported(trace, format, args.metric))
+        elif path.exists() and not path.is_file():
+            with path.open("ab") as stream:
+                stream.writelines(exported(trace, format, args.metric))
+        else:
+            export(trace, path, format=format, metric=args.metric)
+    print_warnings(trace.warnings)
+    for note in trace.notes:
+        print(note if note.isprintable() else ascii(note), file=sys.stderr)
+    return 0
+
+
+def _rereadable(name: str, copy: Path) -> str:
+    """A repaired trace is made by a second reading, which a pipe does not allow."""
+    piped = name == "-" and not sys.stdin.isatty()
+    if not piped and not Path(name).is_fifo():
+        return name
+    with sys.stdin.buffer if piped else Path(name).open("rb") as source, copy.open("wb") as target:
+        shutil.copyfileobj(source, target)
+    return str(copy)

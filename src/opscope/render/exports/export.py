@@ -1,0 +1,89 @@
+"""Choosing an export format, and writing the file."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from opscope.model.errors import OpscopeError, UsageError
+from opscope.model.files import atomic_path
+
+if TYPE_CHECKING:
+    from opscope.model.trace import Trace
+
+#: Each format and the endings that imply it; the first match wins.
+EXPORT_FORMATS = {
+    "speedscope": (".speedscope.json", ".speedscope"),
+    "perfetto": (".json",),
+    "folded": (".folded", ".collapsed", ".stacks", ".txt"),
+    "parquet": (".parquet",),
+}
+
+
+def export(
+    trace: Trace,
+    path: str | os.PathLike[str],
+    *,
+    format: str | None = None,
+    metric: str | None = None,
+) -> None:
+    """Write a trace, or what :meth:`Trace.narrow` left of it, for another tool.
+
+    Args:
+        trace: From :func:`opscope.load`. For ``perfetto`` its files must still be there.
+        path: The file to write. A name that ends in ``.gz`` is compressed.
+        format: ``perfetto``, ``speedscope``, ``folded`` or ``parquet``. By default the name's
+            ending decides.
+        metric: What weighs folded stacks, ``cpu`` or ``device``. By default it is device time
+            where there is any.
+    """
+    target = Path(os.path.realpath(path))
+    if target in [Path(os.path.realpath(file)) for file in trace.files]:
+        raise UsageError(f"{path} is the trace itself. Export to another name.")
+    pieces = exported(trace, format or format_by_name(Path(path)), metric)
+    if Path(path).suffix == ".gz":
+        pieces = _gzipped(pieces)
+    try:
+        with atomic_path(target) as partial, partial.open("wb") as file:
+            file.writelines(pieces)
+    except OSError as error:
+        raise OpscopeError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def format_by_name(path: Path) -> str:
+    """The format that a file name implies."""
+    for format, endings in EXPORT_FORMATS.items():
+        if path.name.lower().removesuffix(".gz").endswith(endings):
+            return format
+    raise UsageError(f"{path} does not imply a format. Choose from: {', '.join(EXPORT_FORMATS)}.")
+
+
+def exported(trace: Trace, format: str, metric: str | None = None) -> Iterator[bytes]:
+    """The content of the export, in pieces."""
+    if metric is not None and format != "folded":
+        raise UsageError("Only folded stacks take a metric: the other formats hold both times.")
+    if format == "perfetto":
+        from opscope.readers.rewrite import repaired_json
+
+        return repaired_json(trace)
+    if format == "parquet":
+        from opscope.render.exports.parquet import parquet_bytes
+
+        return parquet_bytes(trace)
+    from opscope.render.exports.stacks import folded_stacks, speedscope_json
+
+    if format == "folded":
+        return folded_stacks(trace, metric)
+    if format == "speedscope":
+        return speedscope_json(trace)
+    raise UsageError(f"Cannot export as {format!r}. Choose from: {', '.join(EXPORT_FORMATS)}.")
+
+
+def _gzipped(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    from opscope.readers.blocks import GZIP_WINDOW_BITS, fastest_zlib
+
+    compressor = fastest_zlib().compressobj(wbits=GZIP_WINDOW_BITS)
+    yield from map(compressor.compress, pieces)
+    yield compressor.flush()
