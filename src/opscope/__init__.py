@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from torch.profiler import tensorboard_trace_handler as tensorboard_trace_handler
 
     from opscope.analyses.ops import ops as ops
+    from opscope.bench.cases import Workload as Workload
+    from opscope.bench.cases import benchmark_case as benchmark_case
+    from opscope.bench.harness import benchmark as benchmark
     from opscope.capture.profiler import key_averages as key_averages
     from opscope.capture.profiler import profile as profile
     from opscope.devices.choose import best_device as best_device
@@ -36,6 +39,9 @@ _HOMES = {
     "Report": "opscope.model.report",
     "Table": "opscope.model.report",
     "Trace": "opscope.model.trace",
+    "Workload": "opscope.bench.cases",
+    "benchmark": "opscope.bench.harness",
+    "benchmark_case": "opscope.bench.cases",
     "best_device": "opscope.devices.choose",
     "default_device": "opscope.devices.default",
     "key_averages": "opscope.capture.profiler",

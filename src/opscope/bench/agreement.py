@@ -1,0 +1,84 @@
+"""Whether two contenders compute the same thing."""
+
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import torch
+
+from opscope.bench.placement import leaves
+
+# Wide enough for another order of summation. torch.testing's defaults are not, and would refuse
+# two correct matrix products.
+_RTOL = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+_RTOL_OF_NARROWER_FLOATS = 0.25
+
+Snapshot = dict[str, Any]
+
+
+def snapshot(output: Any) -> Snapshot:
+    """A copy of what can be compared in an output, since the next call may write over it."""
+    copies = {path: _copy(leaf) for path, leaf in leaves(output)}
+    return {path: copy for path, copy in copies.items() if copy is not None}
+
+
+def _copy(leaf: Any) -> Any:
+    if isinstance(leaf, torch.Tensor):
+        if leaf.is_meta:
+            return None
+        dense = leaf.to_padded_tensor(0) if leaf.is_nested else leaf.to_dense()
+        return (dense.dequantize() if dense.is_quantized else dense).detach().to("cpu", copy=True)
+    if isinstance(leaf, np.ndarray | np.generic | Number):
+        array = np.array(leaf)
+        return torch.from_numpy(array) if array.dtype.kind in "biufc" else repr(array.tolist())
+    return leaf if isinstance(leaf, str | bytes | frozenset | set) else None
+
+
+def difference(
+    actual: Snapshot, expected: Snapshot, rtol: float | None, atol: float | None
+) -> str | None:
+    """The first way in which the outputs differ, or None."""
+    if unmatched := actual.keys() ^ expected.keys():
+        return f"only one of them returns output{min(unmatched)}"
+    for path, wanted in expected.items():
+        got = actual[path]
+        if isinstance(got, torch.Tensor) and isinstance(wanted, torch.Tensor):
+            if problem := _tensor_difference(got, wanted, rtol, atol):
+                return f"output{path} {problem}"
+        elif type(got) is not type(wanted) or got != wanted:
+            return f"output{path} is not equal"
+    return None
+
+
+def _tensor_difference(
+    got: torch.Tensor, wanted: torch.Tensor, rtol: float | None, atol: float | None
+) -> str | None:
+    if got.shape != wanted.shape:
+        return f"has shape {list(got.shape)}, not {list(wanted.shape)}"
+    if rtol is None:
+        rtol = max(_default_rtol(got), _default_rtol(wanted))
+    if not rtol and not atol and not got.is_floating_point() and not wanted.is_floating_point():
+        wrong = got != wanted
+    else:
+        wide = torch.complex128 if got.is_complex() or wanted.is_complex() else torch.float64
+        got, wanted = got.to(wide), wanted.to(wide)
+        if atol is None:
+            # Entries that cancel to almost nothing keep the rounding error of the typical one.
+            # A median, since a few huge entries, such as a mask's, must not excuse the others.
+            sizes = wanted[wanted.isfinite() & (wanted != 0)].abs()
+            atol = rtol * float(sizes.median()) if len(sizes) else 0.0
+        wrong = ~torch.isclose(got, wanted, rtol=rtol, atol=atol, equal_nan=True)
+    if not wrong.any():
+        return None
+    first = int(wrong.flatten().byte().argmax())
+    return (
+        f"differs in {int(wrong.sum()):,} of {wrong.numel():,} entries, such as "
+        f"{got.flatten()[first].item()} for {wanted.flatten()[first].item()}"
+    )
+
+
+def _default_rtol(tensor: torch.Tensor) -> float:
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return 0.0
+    dtype = tensor.dtype.to_real() if tensor.is_complex() else tensor.dtype
+    return _RTOL.get(dtype, _RTOL_OF_NARROWER_FLOATS)

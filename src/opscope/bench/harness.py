@@ -1,0 +1,123 @@
+"""Running every variant on every chosen device."""
+
+from __future__ import annotations
+
+import gc
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+from opscope.bench.cases import Variant, variants_of
+from opscope.bench.race import Outcome, Race, Settings
+from opscope.bench.report import build_report
+from opscope.devices.choose import DeviceSpec, present_devices, resolve_device
+from opscope.devices.table import kind_of
+from opscope.model.errors import UsageError
+from opscope.model.report import Report
+
+
+def benchmark(
+    cases: Any,
+    *,
+    device: DeviceSpec | Sequence[DeviceSpec] | None = None,
+    min_time: float = 1.0,
+    iters: int | None = None,
+    warmup_runs: int | None = None,
+    threads: int | None = None,
+    flush_cache: bool = False,
+    check: bool = True,
+    profile: bool = False,
+) -> Report:
+    """Time cases on one or more devices, and compare their contenders.
+
+    Args:
+        cases: A :func:`benchmark_case`, or work whose tensors exist already: a function of no
+            arguments, a dict of them by name, or a :class:`Workload`. Or a list of any of these.
+        device: One device, several, or ``"all"``. The default is the best one present.
+        min_time: About how many seconds to spend timing each contender.
+        iters: The number of samples of each contender, instead of ``min_time``.
+        warmup_runs: Extra untimed calls. By default they go on until the time settles.
+        threads: torch's thread count for the duration. The default leaves it as it is.
+        flush_cache: Evict the device's caches before each call, and time calls singly.
+        check: Whether the contenders' outputs must agree.
+        profile: Also give each contender's operator table.
+
+    Returns:
+        A report with a row in ``results`` for each contender that was timed. A case that fails
+        does not raise: it has a row in ``failures``, and a warning.
+
+    Example:
+        ::
+
+            x = torch.randn(1024, 1024, device=opscope.best_device())
+            print(opscope.benchmark({"pow": lambda: x.pow(2), "mul": lambda: x * x}))
+    """
+    settings = Settings(
+        min_time=min_time,
+        iters=iters,
+        warmup_runs=warmup_runs,
+        threads=threads,
+        flush_cache=flush_cache,
+        check=check,
+        profile=profile,
+    )
+    variants = variants_of(cases)
+    if not variants:
+        raise UsageError("There is nothing to time: the list of cases is empty.")
+    outcomes = run_variants(lambda _: variants, choose_devices(device), settings)
+    return build_report(list(outcomes), settings)
+
+
+def choose_devices(wanted: DeviceSpec | Sequence[DeviceSpec] | None) -> list[torch.device]:
+    """Each device once, with its index. Names may be joined by commas."""
+    listed = wanted if isinstance(wanted, list | tuple) else ["auto" if wanted is None else wanted]
+    devices = []
+    for entry in listed:
+        for spec in map(str.strip, entry.split(",")) if isinstance(entry, str) else [entry]:
+            if spec == "all":
+                devices += present_devices()
+                continue
+            device = resolve_device(int(spec) if str(spec).isdecimal() else spec)
+            if device.type == "meta":
+                raise UsageError("The meta device computes nothing, so it has no time to measure.")
+            devices.append(kind_of(device).device(device.index))
+    if not devices:
+        raise UsageError("The list of devices is empty. Name one, or say 'all'.")
+    return list(dict.fromkeys(devices))
+
+
+def run_variants(
+    variants_for: Callable[[torch.device], Iterable[Variant]],
+    devices: Sequence[torch.device],
+    settings: Settings,
+    announce: Callable[[str], None] = lambda _: None,
+) -> Iterator[Outcome]:
+    """Run one variant at a time, so that only its tensors are alive."""
+    threads_before = torch.get_num_threads()
+    try:
+        for device in devices:
+            seen: Counter[str] = Counter()
+            torch.set_num_threads(settings.threads or threads_before)
+            for variant in variants_for(device):
+                seen[variant.name] += 1
+                repeat = seen[variant.name]
+                name = variant.name if repeat == 1 else f"{variant.name}#{repeat}"
+                announce(f"Timing {name} on {device}")
+                outcome = Outcome(name, variant, device, torch.get_num_threads())
+                with _as_current(device):
+                    Race(outcome, settings).run()
+                gc.collect()
+                # A case may have set its own count, which must not reach the next.
+                torch.set_num_threads(settings.threads or threads_before)
+                yield outcome
+    finally:
+        torch.set_num_threads(threads_before)
+
+
+def _as_current(device: torch.device) -> Any:
+    """Events are recorded on the current device."""
+    kind = kind_of(device)
+    return kind.module.device(device) if kind.indexed else nullcontext()
