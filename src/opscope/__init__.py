@@ -14,7 +14,10 @@ if TYPE_CHECKING:
     from torch.profiler import schedule as schedule
     from torch.profiler import tensorboard_trace_handler as tensorboard_trace_handler
 
+    from opscope.analyses.flops import flops as flops
+    from opscope.analyses.idle import idle as idle
     from opscope.analyses.ops import ops as ops
+    from opscope.analyses.summary import summary as summary
     from opscope.bench.cases import Workload as Workload
     from opscope.bench.cases import benchmark_case as benchmark_case
     from opscope.bench.harness import benchmark as benchmark
@@ -46,12 +49,15 @@ _HOMES = {
     "default_device": "opscope.devices.default",
     "key_averages": "opscope.capture.profiler",
     "export": "opscope.render.exports.export",
+    "flops": "opscope.analyses.flops",
+    "idle": "opscope.analyses.idle",
     "load": "opscope.readers.load",
     "ops": "opscope.analyses.ops",
     "profile": "opscope.capture.profiler",
     "record_function": "torch.profiler",
     "schedule": "torch.profiler",
     "set_default_device": "opscope.devices.default",
+    "summary": "opscope.analyses.summary",
     "tensorboard_trace_handler": "torch.profiler",
     "to": "opscope.devices.move",
 }
