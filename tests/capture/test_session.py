@@ -120,6 +120,23 @@ def test_a_fault_of_ours_costs_a_warning_not_the_training(tmp_path):
     assert "Traceback" not in run.done.stderr
 
 
+def test_a_step_that_never_ends_cannot_fill_memory(tmp_path):
+    script = """
+        import opscope.capture.recorder as recorder
+        recorder._MOST_BYTES_IN_A_STEP = 1 << 20
+        for _ in range(5): step()
+        held = []
+        while torch.autograd._profiler_enabled() and len(held) < 100:
+            held.append(torch.ones(5_000_000))
+            time.sleep(0.02)
+        print(len(held))
+    """
+    run = run_script(tmp_path, BACKWARD_LOOP, script)
+    assert int(run.done.stdout) < 100
+    assert run.steps() == [3, 4]
+    assert "too much memory" in run.done.stderr
+
+
 @posix_only
 def test_trainers_write_traces_and_their_launcher_and_loaders_do_not(tmp_path):
     script = """

@@ -42,7 +42,10 @@ for name, (step_on, every, source) in json.loads(sys.argv[1]).items():
     os._exit(0)
 """
 
-TWO = "a, b = sgd(), sgd(torch.optim.Adam)\nfor _ in range(4): backward(); a.step(); a.step(); b.step()"
+TWO = """
+a, b = sgd(), sgd(torch.optim.Adam)
+for _ in range(4): backward(); a.step(); a.step(); b.step()
+"""
 CASES = {
     "accumulation": (
         ("auto", 1, "o = sgd()\nfor _ in range(3): backward(); backward(); o.step()"),

@@ -120,6 +120,14 @@ def test_no_profile_only_retargets_and_times(tmp_path):
     assert "Redirected calls" in run.done.stderr
 
 
+def test_two_devices_are_run_in_turn_and_compared(tmp_path):
+    flags = ["--device", "cpu,cpu", "-o", tmp_path / "report.json"]
+    run = run_script(tmp_path, BACKWARD_LOOP, "for _ in range(15): step()", flags=flags)
+    assert run.done.returncode == 0, run.done.stderr
+    assert sorted(path.name for path in run.folder.iterdir()) == ["cpu-1", "cpu-2"]
+    assert json.loads((tmp_path / "report.json").read_text())["totals"]["ratio"] > 0
+
+
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [

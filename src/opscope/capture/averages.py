@@ -156,7 +156,8 @@ class KeyAverages(list[Average]):
     def total_average(self) -> Average:
         """The sum of every row, as torch gives it: totals count nested calls again."""
         summed = ("count", "flops", *_FIGURES)
-        return Average("Total", **{key: sum(getattr(row, key) for row in self) for key in summed})
+        sums: dict[str, Any] = {key: sum(getattr(row, key) for row in self) for key in summed}
+        return Average("Total", **sums)
 
     def __str__(self) -> str:
         return self.table()
@@ -174,11 +175,12 @@ class KeyAverages(list[Average]):
 
 
 def _average(row: dict[str, Any], device: str | None) -> Average:
+    figures: dict[str, Any] = {name: row.get(key) or 0 for name, key in _FIGURES.items()}
     return Average(
         row["name"],
         row["calls"],
         input_shapes=row.get("shapes", ""),
         stack=row.get("stack", []),
         use_device=device,
-        **{name: row.get(key) or 0 for name, key in _FIGURES.items()},
+        **figures,
     )

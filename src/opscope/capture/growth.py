@@ -27,18 +27,31 @@ def _resident_bytes() -> int | None:
     return None
 
 
+def _highest_bytes() -> int:
+    if sys.platform != "linux":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+
+
 class Growth:
     """An upper bound on the memory that a recording has taken, from the size of the process.
 
     Args:
         limit: Past this many bytes, ``on_limit`` is called again and again from another thread.
+        above_peak: Count only what exceeds the process's highest size so far, which in a training
+            loop already includes a step's activations.
     """
 
-    def __init__(self, limit: int, on_limit: Callable[[], None]) -> None:
+    def __init__(
+        self, limit: int, on_limit: Callable[[], None], *, above_peak: bool = False
+    ) -> None:
         self.bytes = 0
         self._limit = limit
         self._on_limit = on_limit
         self._watching = True
+        self._floor = _highest_bytes() if above_peak else 0
         # Not a threading.Thread, which the script would find in threading.enumerate().
         _thread.start_new_thread(self._watch, ())
 
@@ -47,13 +60,13 @@ class Growth:
         self._watching = False
 
     def _watch(self) -> None:
-        peak, then = _resident_bytes(), time.monotonic()
+        peak, then = max(_resident_bytes() or 0, self._floor), time.monotonic()
         while True:
             time.sleep(_POLL_SECONDS)
             if not self._watching:
                 return
             size, now = _resident_bytes(), time.monotonic()
-            if size is None or peak is None:
+            if size is None:
                 self.bytes += int(_TYPICAL_BYTES_PER_SECOND * (now - then))
             elif size > peak:
                 self.bytes += min(size - peak, int(_MOST_BYTES_PER_SECOND * (now - then)))

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from opscope.capture import shortfalls
 from opscope.capture.journal import JOURNAL_FOLDER, Journal, write_journal
 from opscope.capture.recording import Recording, distributed_info, kind_in_use
 from opscope.model.redirects import Redirect
@@ -52,6 +53,8 @@ class Ledger:
         """Write a window's trace into the run folder."""
         self.describe()
         self.record.traces.append(self._save(recording, self._folder, "window", renames))
+        if recording.missed_the_device:
+            self.warn(shortfalls.no_device_work(recording.kind.label))
 
     def save_fallback(self, pieces: Sequence[Recording]) -> None:
         """Write the fallback where the launcher will look if nothing better turns up."""
@@ -60,6 +63,9 @@ class Ledger:
         folder.mkdir(exist_ok=True)
         for piece in pieces:
             self.journal.fallback_traces.append(self._save(piece, folder, "start", {}))
+        on_device = [piece for piece in pieces if piece.traces_device]
+        if on_device and all(piece.missed_the_device for piece in on_device):
+            self.warn(shortfalls.no_device_work(on_device[0].kind.label))
 
     def forget_steps(self) -> None:
         """Delete what was recorded by a boundary that has been replaced."""

@@ -30,8 +30,8 @@ class OpenLabels:
 
     def __init__(self) -> None:
         self._open = _Open()
-        self._enter = record_function.__enter__
-        self._exit = record_function.__exit__
+        self._enter: Callable[..., Any] = record_function.__enter__
+        self._exit: Callable[..., Any] = record_function.__exit__
         self._installed: tuple[Any, Any] | None = None
         self._at_last_boundary: list[record_function] = []
         self._per_step_names: set[str] = set()
@@ -42,8 +42,9 @@ class OpenLabels:
         """Start following."""
         if self._installed:
             return
-        plain_enter = self._enter = record_function.__enter__
-        plain_exit = self._exit = record_function.__exit__
+        self._enter, self._exit = record_function.__enter__, record_function.__exit__
+        plain_enter: Callable[..., Any] = self._enter
+        plain_exit: Callable[..., Any] = self._exit
 
         # TorchScript compiles this class, and finds its source through ``wraps``.
         @functools.wraps(plain_enter)

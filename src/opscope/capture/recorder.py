@@ -9,6 +9,7 @@ from time import perf_counter_ns
 from opscope.capture import shortfalls
 from opscope.capture.fallback import MOST_EVENTS, Fallback
 from opscope.capture.frames import inside_torch
+from opscope.capture.growth import Growth
 from opscope.capture.instruments import LABEL_PREFIX
 from opscope.capture.ledger import Ledger
 from opscope.capture.open_labels import OpenLabels
@@ -20,6 +21,8 @@ from opscope.capture.steps import Boundary
 _COLD_STEPS = 2
 #: Steps to time after a window before the report is printed. The first has cold caches.
 _STEPS_AFTER_WINDOW = 4
+#: The steps may end inside a window, and hours of evaluation follow.
+_MOST_BYTES_IN_A_STEP = 768 << 20
 UNFINISHED_STEP = f"{LABEL_PREFIX}unfinished step"
 
 
@@ -27,7 +30,12 @@ class Recorder:
     """Drives the fallback and the windows of one process, on the thread that runs its steps."""
 
     def __init__(
-        self, options: RunOptions, ledger: Ledger, labels: OpenLabels, fallback: Fallback
+        self,
+        options: RunOptions,
+        ledger: Ledger,
+        labels: OpenLabels,
+        fallback: Fallback,
+        on_endless_step: Callable[[], None],
     ) -> None:
         self.window: Recording | None = None
         self.boundary: Boundary | None = None
@@ -40,6 +48,8 @@ class Recorder:
         self._ledger = ledger
         self._labels = labels
         self._fallback = fallback
+        self._on_endless_step = on_endless_step
+        self._growth: Growth | None = None
         self._fallback_steps: int | None = None
         self._postponed = 0
         self._whole_steps = 0
@@ -159,11 +169,16 @@ class Recorder:
         if not self.window.is_recording:
             # Otherwise the trace would hold kernels that earlier steps launched.
             self.window.kind.synchronize()
+            self._growth = Growth(_MOST_BYTES_IN_A_STEP, self._on_endless_step, above_peak=True)
             self.window.start()
+        elif self._growth is not None:
+            self._growth.bytes = 0
         self._end_step_range = self._labels.begin_own(f"ProfilerStep#{self.step}")
 
     def _stop_window(self) -> Recording | None:
         window, self.window = self.window, None
+        if self._growth is not None:
+            self._growth.stop()
         if window is not None:
             self._labels.end_ranges()
             if self._end_step_range is not None:

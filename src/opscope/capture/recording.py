@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import sys
 import threading
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -96,17 +95,19 @@ class Recording:
         self._instruments = Instruments(instruments_for(stacks=stacks, memory=memory))
         self._options = {"record_shapes": shapes, "profile_memory": memory, "with_stack": stacks}
         self._distributed: dict[str, Any] | None = None
-        self._profiler = OwnProfiler(
+        self._profiler: Any = OwnProfiler(
             use_kineto=True,
             use_device=kind.type if self.traces_device else None,
-            **self._options,
+            record_shapes=shapes,
+            profile_memory=memory,
+            with_stack=stacks,
         )
 
     def prepare(self) -> None:
         """Let the device's tracer warm up; nothing is kept yet."""
         if PROFILER_PHASES is not None and not self.is_prepared:
             _keep_tracer_for_graphs()
-            with _quietly():
+            with quiet_kineto():
                 getattr(self._profiler, PROFILER_PHASES[0])()
             self.is_prepared = True
 
@@ -129,7 +130,7 @@ class Recording:
             self._start_profiler()  # Kineto has no other way out of its warm-up.
         else:
             return
-        with _quietly():
+        with quiet_kineto():
             self._profiler.__exit__(None, None, None)
         self._distributed = distributed_info() or self._distributed
 
@@ -142,6 +143,14 @@ class Recording:
         """Once stopped: how many operators it holds, and how many events of any kind."""
         events = self._results.events()
         return sum(event.name().startswith("aten::") for event in events), len(events)
+
+    @property
+    def missed_the_device(self) -> bool:
+        """Once stopped: whether it was to trace a device, yet holds no kernel and no launch."""
+        return self.traces_device and not any(
+            event.linked_correlation_id() or event.device_type().name != "CPU"
+            for event in self._results.events()
+        )
 
     @property
     def warnings(self) -> list[Notice]:
@@ -162,15 +171,8 @@ class Recording:
         return self._profiler.kineto_results
 
     def _start_profiler(self) -> None:
-        with _quietly():
+        with quiet_kineto():
             getattr(self._profiler, PROFILER_PHASES[1] if PROFILER_PHASES else "__enter__")()
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    with quiet_kineto(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        yield
 
 
 def _keep_tracer_for_graphs() -> None:

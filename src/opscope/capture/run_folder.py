@@ -109,7 +109,8 @@ class RunFolder:
             return False
         self._window_seen_at = self._window_seen_at or time.monotonic()
         waited = time.monotonic() - self._window_seen_at
-        if len(saved) < saved[0].local_world_size:
+        launched_per_rank = "RANK" in os.environ
+        if len(saved) < saved[0].local_world_size and not launched_per_rank:
             return waited > _LONGEST_WAIT_SECONDS
         if all(journal.has_step_times for journal in saved):
             return True

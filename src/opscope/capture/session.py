@@ -29,6 +29,7 @@ from opscope.devices.table import CPU, DeviceKind, accelerator_kinds
 from opscope.devices.torch_internals import (
     call_when_device_starts,
     hide_from_compiler,
+    in_backward,
     profiler_is_running,
     stop_observing_operators,
 )
@@ -89,7 +90,9 @@ class Session:
     def _reset(self) -> None:
         self._ledger = Ledger(self._folder, self._redirects)
         self._fallback = Fallback(self._options, self._labels, self._ask_for_check)
-        self._recorder = Recorder(self._options, self._ledger, self._labels, self._fallback)
+        self._recorder = Recorder(
+            self._options, self._ledger, self._labels, self._fallback, self._ask_for_cut
+        )
         self._lock = threading.RLock()
         self._thread_state = threading.local()
         self._busy = False
@@ -167,9 +170,10 @@ class Session:
                 self._fallback.check(kind)
 
     def _on_model(self) -> None:
-        if not self._options.profile:
+        if not self._options.profile or is_loader_worker():
             return
         with self._guarded():
+            self._labels.install()
             self._fallback.with_stacks = self._fallback.is_stale = self._options.stacks
             if self._fallback.running is None:
                 interrupts.before_termination(self.finish)
@@ -189,6 +193,15 @@ class Session:
                 self._fallback.discard()
             else:
                 self._fallback.check(kind_in_use())
+
+    def _ask_for_cut(self) -> None:
+        self._main.ask(self._cut_endless_step)
+
+    def _cut_endless_step(self) -> None:
+        if not self._busy and not in_backward():
+            with self._guarded():
+                self._recorder.cut_window("the next ran on until it took too much memory")
+                self._ledger.write()
 
     def _on_boundary(self, boundary: Boundary) -> None:
         recorder = self._recorder
@@ -346,5 +359,10 @@ def _may_have_devices(kind: DeviceKind) -> bool:
     return kind.is_built() and kind.activity is not None and kind.module.device_count() > 0
 
 
-for _method in (Session._on_boundary, Session._end_step_later, Session._check_fallback):
+for _method in (
+    Session._on_boundary,
+    Session._end_step_later,
+    Session._check_fallback,
+    Session._cut_endless_step,
+):
     hide_from_compiler(_method, callees_too=True)

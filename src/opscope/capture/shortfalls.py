@@ -57,6 +57,16 @@ def capped(events: int) -> Notice:
     )
 
 
+def no_device_work(label: str) -> Notice:
+    """A device was traced in vain."""
+    return Notice(
+        "no_device_work",
+        f"The script started {label}, but no launch or kernel was recorded. Either these steps ran "
+        "on the CPU, or the device's tracer could not start: it may be missing, lack permission, "
+        "or be held by another profiler. For its own messages, run again with KINETO_LOG_LEVEL=2.",
+    )
+
+
 OWN_PROFILER = Notice(
     "own_profiler",
     "The script runs a profiler of its own, and only one can record at a time, so opscope left "

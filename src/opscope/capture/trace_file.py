@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import json
 import re
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -57,7 +58,7 @@ def save_trace(
         with (
             exported.open("rb") as source,
             atomic_path(path) as partial,
-            _open_for_writing(partial, compress=path.suffix == ".gz") as target,
+            _open(partial, "wb", through_gzip=path.suffix == ".gz") as target,
         ):
             added = "".join(f"\n  {json.dumps(k)}: {json.dumps(v)}," for k, v in header.items())
             title = b'"traceName": ' + json.dumps(path.name).encode()
@@ -71,17 +72,16 @@ def save_trace(
 def copy_trace(source: Path, path: Path) -> None:
     """Copy a gzipped trace atomically, unpacking it unless ``path`` ends in ``.gz``."""
     with (
-        source.open("rb") if path.suffix == ".gz" else gzip.open(source, "rb") as packed,
+        _open(source, "rb", through_gzip=path.suffix != ".gz") as packed,
         atomic_path(path) as partial,
         partial.open("wb") as target,
     ):
-        while chunk := packed.read(_CHUNK_BYTES):
-            target.write(chunk)
+        shutil.copyfileobj(packed, target, _CHUNK_BYTES)
 
 
-def _open_for_writing(path: Path, *, compress: bool) -> IO[bytes]:
-    opened: Any = gzip.open(path, "wb", compresslevel=2) if compress else path.open("wb")  # noqa: SIM115
-    return opened  # type: ignore[no-any-return]
+def _open(path: Path, mode: str, *, through_gzip: bool) -> IO[bytes]:
+    open_packed: Callable[..., IO[bytes]] = gzip.open
+    return open_packed(path, mode, compresslevel=2) if through_gzip else path.open(mode)
 
 
 def _whole_events(source: IO[bytes]) -> Iterator[bytes]:

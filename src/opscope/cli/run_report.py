@@ -32,16 +32,22 @@ def say(message: str) -> None:
 
 def analyse(folder: Path) -> Report:
     """What is printed about a run folder that holds traces."""
-    from opscope.analyses.ops import ops
+    from opscope.analyses.summary import summary
     from opscope.readers.load import load
 
-    return ops(load([folder], cache=False))
+    return summary(load([folder], cache=False))
 
 
 def report_comparison(folders: Sequence[RunFolder], args: argparse.Namespace, to: TextIO) -> None:
     """Compare the runs of one command on two devices."""
-    base, new = (shlex.quote(str(folder.path)) for folder in folders)
-    say(f"to compare the two runs: opscope diff {base} {new}")
+    from opscope.analyses.diff import diff
+
+    base, new = (folder.path for folder in folders)
+    with _contained():
+        report = diff(base, new, cache=False)
+        _add_redirects(report, [folder.run for folder in folders])
+        emit(report, args, to)
+    say(f"saved in {shlex.quote(str(base))} and {shlex.quote(str(new))}")
 
 
 class Reporter:
@@ -84,8 +90,9 @@ class Reporter:
         self._reported = self._contents()
         self._emit(warnings=True)
         place = shlex.quote(str(self._folder.path))
-        more = f"; for more, run: opscope ops {place} --by shape" if self._folder.traces else ""
-        say(f"saved in {place}{more}")
+        say(f"saved in {place}")
+        if self._folder.traces:
+            say("for more, give that folder to: opscope ops | modules | lines | memory | report")
 
     def _emit(self, *, warnings: bool) -> None:
         run = self._folder.run
@@ -96,7 +103,7 @@ class Reporter:
             report = Report("Run without profiling", warnings=notices)
         boundary = _boundary_note(run)
         report.notes = [*boundary, *report.notes]
-        _add_redirects(report, run)
+        _add_redirects(report, [run])
         if warnings and self._args.output:
             for note in boundary:
                 say(note)
@@ -107,7 +114,7 @@ class Reporter:
         notices = [notice for process in run.processes for notice in process.warnings]
         if any(process.redirects for process in run.processes) or self._args.output:
             report = Report("Nothing was recorded", warnings=notices or [_NOTHING_RECORDED])
-            _add_redirects(report, run)
+            _add_redirects(report, [run])
             emit(report, self._args, self._stream)
         elif notices or run.exit_status == 0:
             print_warnings(notices or [_NOTHING_RECORDED])
@@ -141,12 +148,12 @@ def _boundary_note(run: RunRecord) -> list[str]:
     ]
 
 
-def _add_redirects(report: Report, run: RunRecord) -> None:
-    if run.options["device"] is None:
+def _add_redirects(report: Report, runs: Sequence[RunRecord]) -> None:
+    if runs[0].options["device"] is None:
         return
     from opscope.analyses.redirects import redirect_table, redirect_warnings
 
-    redirects = [redirect for process in run.processes for redirect in process.redirects]
+    redirects = [each for run in runs for process in run.processes for each in process.redirects]
     table = redirect_table(redirects)
     report.tables[table.name] = table
     report.warnings += redirect_warnings(redirects)
