@@ -64,6 +64,18 @@ class Coverage:
         """What lies between the first range and the last and is not covered."""
         return Coverage(self.end[:-1], self.start[1:])
 
+    def pieces(self, start: Integers, end: Integers) -> tuple[Rows, Integers, Integers]:
+        """The covered parts of the given ranges: each part's range by index, start and end."""
+        first = np.searchsorted(self.end, start, "right")
+        counts = np.where(end > start, np.searchsorted(self.start, end, "left") - first, 0)
+        given = np.repeat(np.arange(len(start)), counts)
+        own = np.arange(len(given)) + np.repeat(first - (np.cumsum(counts) - counts), counts)
+        return (
+            given,
+            np.maximum(self.start[own], start[given]),
+            np.minimum(self.end[own], end[given]),
+        )
+
     def __or__(self, other: Coverage) -> Coverage:
         return Coverage.of(np.append(self.start, other.start), np.append(self.end, other.end))
 
@@ -131,13 +143,3 @@ def rows_by_device(trace: Trace) -> dict[str, Rows]:
         if len(rows):
             found[name] = rows
     return found
-
-
-def unrecorded(trace: Trace) -> Coverage:
-    """The time of which a report says nothing: between windows, and steps that were left out."""
-    between_windows = Coverage.of_pairs(trace.windows).gaps()
-    host = trace.host
-    kept = Coverage.of_pairs([(step.start, step.end) for step in trace.steps])
-    left_out = np.flatnonzero((host.kind == Kind.STEP) & ~host.selected)
-    left_out = left_out[~kept.holds(host.start[left_out] + host.duration[left_out] // 2)]
-    return between_windows | (Coverage.of_rows(host, left_out) - kept)

@@ -1,0 +1,204 @@
+import json
+from collections import Counter
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+import opscope
+from tests.support.commands import opscope as command
+from tests.support.commands import opscope_json
+from tests.support.environment import skip_outside_ci
+from tests.support.traces import TraceBuilder, codes
+
+
+def recorded(work, folder, **options):
+    with torch.profiler.profile(**{"record_shapes": True, **options}) as profiler:
+        work()
+    profiler.export_chrome_trace(str(folder / "trace.json"))
+    return opscope.flops(opscope.load(folder / "trace.json"))
+
+
+def by_operator(report):
+    return {row["name"]: row["flops"] for row in report.tables["operators"].rows}
+
+
+def counted_by_torch(work):
+    with FlopCounterMode(display=False) as counter:
+        work()
+    counts = counter.get_flop_counts()["Global"]
+    return {str(operator).replace(".", "::"): count for operator, count in counts.items()}
+
+
+def training(layer, *shape, input_gradient=True):
+    return lambda: layer(torch.randn(shape, requires_grad=input_gradient)).sum().backward()
+
+
+def test_distilgpt2_training(tmp_path):
+    try:
+        import transformers
+    except ImportError:
+        skip_outside_ci("transformers is not installed")
+    # distilgpt2 is GPT-2 with six layers, and the count does not depend on the weights.
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6)).train()
+    tokens = torch.randint(50257, (2, 16))
+
+    def step():
+        model(tokens, labels=tokens).loss.backward()
+
+    expected = counted_by_torch(step)
+    assert {"aten::addmm", "aten::mm", "aten::bmm"} <= set(expected)
+    assert by_operator(recorded(step, tmp_path)) == expected
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (nn.Conv2d(3, 8, 3, stride=2, padding=1), (2, 3, 17, 13)),
+        (nn.Conv2d(3, 8, (3, 5), stride=(1, 3), dilation=2, bias=False), (2, 3, 17, 19)),
+        (nn.Conv2d(3, 8, 3).double(), (1, 3, 9, 9)),  # Lowered to a matmul inside.
+        (nn.Conv1d(4, 6, 3, padding="same"), (2, 4, 11)),
+        (nn.Conv3d(2, 4, 3, stride=2), (2, 2, 7, 8, 9)),
+        (nn.Conv2d(3, 4, 3), (3, 9, 9)),
+        (nn.ConvTranspose2d(4, 6, 3, stride=2, padding=1, output_padding=1), (2, 4, 5, 7)),
+    ],
+)
+@pytest.mark.parametrize("input_gradient", [True, False])
+def test_convolutions(tmp_path, layer, shape, input_gradient):
+    work = training(lambda x: layer(x.to(layer.weight)), *shape, input_gradient=input_gradient)
+    assert by_operator(recorded(work, tmp_path)) == counted_by_torch(work)
+
+
+@pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
+@pytest.mark.parametrize("groups", [2, 8])
+def test_a_grouped_convolution_costs_what_its_groups_do_apart(tmp_path, kind, groups):
+    # torch's counter is asked about one group, since it overcounts a grouped weight gradient.
+    one = counted_by_torch(training(kind(8 // groups, 16 // groups, 3, 2), 2, 8 // groups, 9, 9))
+    grouped = kind(8, 16, 3, 2, groups=groups)
+    work = training(grouped, 2, 8, 9, 9)
+    assert by_operator(recorded(work, tmp_path)) == {name: groups * n for name, n in one.items()}
+    grouped.requires_grad_(False)
+    assert by_operator(recorded(work, tmp_path)) == counted_by_torch(work)
+
+
+def test_fused_attention_costs_what_torch_counts_for_its_plain_form(tmp_path):
+    query = torch.randn(2, 4, 8, 16, requires_grad=True)
+    key, value = (torch.randn(2, 2, 12, 16, requires_grad=True) for _ in range(2))
+
+    def work():
+        functional.scaled_dot_product_attention(query, key, value, enable_gqa=True).sum().backward()
+
+    with sdpa_kernel(SDPBackend.MATH):
+        plain = counted_by_torch(work)
+        assert by_operator(recorded(work, tmp_path)) == plain
+    # The plain form is six equal products. The fused backward pass repeats one.
+    product = plain["aten::bmm"] // 6
+    assert by_operator(recorded(work, tmp_path)) == {
+        "aten::_scaled_dot_product_flash_attention_for_cpu": 2 * product,
+        "aten::_scaled_dot_product_flash_attention_for_cpu_backward": 5 * product,
+    }
+
+
+@pytest.mark.parametrize("outer", ["_scaled_dot_product_efficient_attention", None])
+def test_a_devices_attention_operators_count_once(tmp_path, outer):
+    from torch.utils.flop_counter import sdpa_backward_flop_count, sdpa_flop_count
+
+    shapes = [[2, 4, 8, 16], [2, 4, 12, 16], [2, 4, 12, 32]]
+    builder = TraceBuilder()
+    for start, suffix, given in ((0, "", shapes), (20, "_backward", [[2, 4, 8, 32], *shapes])):
+        if outer:
+            builder.op(f"aten::{outer}{suffix}", start, 10, args={"Input Dims": given})
+        swapped = {"Input Dims": [[b, s, h, d] for b, h, s, d in given]}
+        builder.op(f"aten::_efficient_attention{suffix or '_forward'}", start + 1, 5, args=swapped)
+    expected = sdpa_flop_count(*shapes) + sdpa_backward_flop_count([2, 4, 8, 32], *shapes)
+    assert opscope.flops(builder.load(tmp_path)).totals["flops"] == expected
+
+
+def test_calls_that_pass_their_work_on_count_once(tmp_path):
+    left, right = torch.randn(5, 4, 6), torch.randn(6, 3)
+
+    def work():
+        with torch.autocast("cpu", torch.bfloat16):
+            torch.mm(left[0], right)
+        torch.vmap(torch.mm, (0, None))(left.double(), right.double())
+        torch.bmm(torch.ones(3, 20, 30), torch.ones(3, 30, 40)[:, :, ::2])
+        left[0] @ right[:, 0]
+
+    flops = Counter()
+    for row in recorded(work, tmp_path).tables["flops"].rows:
+        flops[row["dtype"]] += row["flops"]
+    assert flops == {
+        "bfloat16": 2 * 4 * 6 * 3,
+        "float64": 5 * 2 * 4 * 6 * 3,
+        "float32": 2 * 3 * 20 * 30 * 20 + 2 * 4 * 6,
+    }
+
+
+def test_what_cannot_be_counted_is_unknown_and_said(tmp_path):
+    report = recorded(lambda: torch.ones(3, 3) @ torch.ones(3, 3), tmp_path, record_shapes=False)
+    assert (report.totals["flops"], codes(report)) == (None, ["no_shapes"])
+    strideless = {"Input Dims": [[1, 3, 8, 8], [4, 3, 3, 3], [], [], [], [], [], [], []]}
+    builder = TraceBuilder().op("aten::convolution", 0, 9, args=strideless)
+    report = opscope.flops(builder.op("aten::_convolution", 1, 7, args=strideless).load(tmp_path))
+    [row] = report.tables["flops"].rows
+    assert (row["calls"], row["flops"], codes(report)) == (1, None, ["flops_not_counted"])
+
+
+def matmuls(product="Fast GPU"):
+    """A square and a thin product, each with 100 us on the device and 10 us on the host."""
+    builder = TraceBuilder(deviceProperties=[{"id": 0, "name": product}])
+    for start, rows in ((0, 1000), (200, 1)):
+        args = {"Input Dims": [[rows, 1000], [1000, 1000]], "Input type": ["c10::Half"] * 2}
+        builder.op("aten::mm", start, 10, args=args).kernel(
+            "gemm", start + 9, 100, launched=start + 1
+        )
+    return builder
+
+
+def test_rates_use_device_time_and_no_peak_is_guessed(tmp_path):
+    square, _ = opscope.flops(matmuls("NVIDIA H100").load(tmp_path)).tables["flops"].rows
+    assert square["flops_per_second"] == pytest.approx(2e9 / 100e-6)
+    assert square["moved_bytes"] == 3 * 2 * 10**6
+    assert square["peak_flops_percent"] is square["bound"] is None
+
+
+def test_the_time_to_launch_is_never_taken_for_the_time_to_compute(tmp_path):
+    builder = matmuls()
+    builder.events = [event for event in builder.events if event["cat"] != "kernel"]
+    report = opscope.flops(builder.load(tmp_path))
+    assert report.totals["flops"] == 2_002_000_000
+    assert report.totals["flops_per_second"] is None and "no_rate" in codes(report)
+
+
+def test_narrowing(tmp_path):
+    assert opscope.flops(matmuls().load(tmp_path).narrow(start_us=150)).totals["flops"] == 2e6
+
+
+def test_given_peaks(tmp_path):
+    path = matmuls().write(tmp_path / "trace.json")
+    flags = ["--peak-flops", "1T", "--peak-flops", "float16=40e12", "--peak-bandwidth", "200G"]
+    square, thin = opscope_json("flops", path, *flags)["tables"]["flops"]
+    assert (square["peak_flops_percent"], square["bound"]) == (pytest.approx(50), "compute")
+    assert (thin["peak_bandwidth_percent"], thin["bound"]) == (pytest.approx(10.02), "memory")
+    assert codes(opscope.flops(opscope.load(path), peak_flops=1e12)) == ["above_peak"]
+
+
+@pytest.mark.parametrize("peak", ["fast", "0", "1e999", "fp16=1T"])
+def test_a_bad_peak_is_refused(tmp_path, peak):
+    done = command("flops", matmuls().write(tmp_path / "trace.json"), "--peak-flops", peak)
+    assert done.returncode == 2 and "Traceback" not in done.stderr
+
+
+def test_measured_peaks_apply_to_their_own_hardware_alone(tmp_path):
+    peak = {"device": "cuda:1", "device_name": "Fast GPU", "dtype": "float16"}
+    tables = {"results": [], "peaks": [{**peak, "peak_flops_per_second": 80e12}]}
+    path = tmp_path / "matmul.json"
+    path.write_text(json.dumps({"totals": {"bench_format": 1}, "tables": tables}))
+    same = opscope.flops(matmuls().load(tmp_path), peaks=path)
+    assert same.tables["flops"].rows[0]["peak_flops_percent"] == pytest.approx(25)
+    other = opscope.flops(matmuls("Slow GPU").load(tmp_path), peaks=[path])
+    assert other.tables["flops"].rows[0]["peak_flops_percent"] is None
+    assert codes(other) == ["peaks_of_other_hardware"]
