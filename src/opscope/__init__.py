@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 
     from opscope.analyses.flops import flops as flops
     from opscope.analyses.idle import idle as idle
+    from opscope.analyses.lines import lines as lines
+    from opscope.analyses.memory import memory as memory
+    from opscope.analyses.modules import modules as modules
     from opscope.analyses.ops import ops as ops
     from opscope.analyses.summary import summary as summary
     from opscope.bench.cases import Workload as Workload
@@ -51,7 +54,10 @@ _HOMES = {
     "export": "opscope.render.exports.export",
     "flops": "opscope.analyses.flops",
     "idle": "opscope.analyses.idle",
+    "lines": "opscope.analyses.lines",
     "load": "opscope.readers.load",
+    "memory": "opscope.analyses.memory",
+    "modules": "opscope.analyses.modules",
     "ops": "opscope.analyses.ops",
     "profile": "opscope.capture.profiler",
     "record_function": "torch.profiler",

@@ -27,6 +27,7 @@ from opscope.devices.torch_internals import (
     MODULE_CALL_SLOT,
     fast_range_class,
     hide_from_compiler,
+    in_backward,
     is_compiled,
 )
 from opscope.model.report import Notice
@@ -165,6 +166,8 @@ class ModuleLabels(Instrument):
     def _note_site(self, call: _Call, frame: FrameType | None) -> None:
         assert call.place is not None
         entry = call.place.entry
+        if entry.site is not None and in_backward():
+            return  # A checkpoint runs it again, for the line that called it in the first place.
         if frame is None:
             if entry.site is not None:
                 self._markers.mark(None)

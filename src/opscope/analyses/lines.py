@@ -1,0 +1,212 @@
+"""Time by line of the user's own source."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+
+from opscope.analyses.attribution import Attribution, attribute
+from opscope.analyses.columns import DEVICE_TIME, FILE, LINE, STEPS
+from opscope.analyses.phases import Phase
+from opscope.analyses.source_lines import Precision
+from opscope.model.arrays import Integers, lookup, sum_by
+from opscope.model.errors import UsageError
+from opscope.model.kinds import Kind
+from opscope.model.report import Column, Notice, Report, Table
+from opscope.model.trace import Trace
+from opscope.model.units import Unit, microseconds
+
+NO_LINE = "[no line of yours]"
+SORTS = ("time", "host", "device", "memory", "source")
+
+_TIME = Unit.MICROSECONDS
+SHARE = Column(
+    "total_percent",
+    "Total %",
+    Unit.PERCENT,
+    "Its share of all device time or, without a device, of all operator and Python time.",
+)
+CPU = Column("cpu_us", "Op CPU", _TIME, "The host time of its operators, backward included.")
+DEVICE = Column("device_us", "{device}", _TIME, "The device work of its operators, backward too.")
+PYTHON = Column(
+    "python_us", "Python", _TIME, "Its host time outside operators: Python, numpy, waiting.", 1
+)
+BACKWARD_CPU = Column("backward_cpu_us", "Bwd CPU", _TIME, "The backward part of `cpu_us`.", 4)
+BACKWARD_DEVICE = Column(
+    "backward_device_us", "Bwd {device}", _TIME, "The backward part of `device_us`.", 3
+)
+OPERATORS = Column(
+    "operators", "Ops", Unit.COUNT, "Operator calls, without those made by other operators.", 5
+)
+ALLOCATED = Column(
+    "allocated_bytes", "Allocated", Unit.BYTES, "All that it allocated, freed or not.", 2
+)
+FUNCTION = Column("function", "Function", Unit.NAME, "The function that the line is in.", 6)
+TEXT = Column("text", "Source", Unit.CODE, "The line's text.")
+ALL_CPU = Column("cpu_us", "Operator CPU time", _TIME, "The host time of all operators.")
+ALL_PYTHON = Column("python_us", "Python time", _TIME, "All host time between operators.")
+ON_LINES = Column(
+    "on_lines_percent", "On lines", Unit.PERCENT, "The share of operator host time that has a line."
+)
+PRECISION = Column(
+    "precision",
+    "Precision",
+    Unit.TEXT,
+    "What the trace gives: `exact` lines, the lines of `calls`, whole `functions`, or `none`.",
+    data_only=True,
+)
+
+_CALLS_ONLY = (
+    "These are the lines that call a module, an optimizer or a data loader; any other operator "
+    "counts for the module call around it. For the line of every operator, record with --stacks."
+)
+_SHORTFALLS = {
+    Precision.FUNCTIONS: Notice(
+        "lines_by_function",
+        "torch's stacks name only a function's first line, so each row is a whole function. "
+        "Record with `opscope run --stacks` for the line of each call.",
+    ),
+    Precision.NONE: Notice(
+        "no_lines",
+        "The trace names no line outside Python and its installed packages. "
+        "Record with `opscope run --stacks`, or with with_stack=True.",
+    ),
+}
+
+
+def lines(
+    trace: Trace, *, sort: Literal["time", "host", "device", "memory", "source"] = "time"
+) -> Report:
+    """Each operator's time, given to the innermost line of your own source (table ``lines``).
+
+    Library frames are skipped, and backward work goes to the line whose forward made it. What has
+    no line is in the last row, so the rows add up to the whole.
+
+    Args:
+        trace: From :func:`opscope.load`.
+        sort: ``time`` is device time where there is any, else host time, Python included;
+            ``source`` is by file and line.
+    """
+    if sort not in SORTS:
+        raise UsageError(f"Cannot sort by {sort!r}. Choose from: {', '.join(SORTS)}.")
+    attribution = attribute(trace)
+    precision = attribution.source.precision
+    figures = _figures(attribution)
+    whole = {key: microseconds(int(sums.sum())) for key, sums in figures.items()}
+    on_lines = microseconds(int(figures["cpu_us"][:-1].sum()))
+
+    warnings = [*trace.warnings, *attribution.headers.warnings]
+    warnings += [_SHORTFALLS[precision]] if precision in _SHORTFALLS else []
+    if (needed := {"device": "device_us", "memory": "allocated_bytes"}.get(sort)) not in (
+        None,
+        *figures,
+    ):
+        flag = "a device" if needed == "device_us" else "--memory"
+        message = f"Cannot sort by {sort}: the trace has no such figures. Record with {flag}."
+        warnings.append(Notice("nothing_to_sort_by", message))
+    return Report(
+        f"Lines in {trace.source}",
+        totals={
+            STEPS: len(trace.steps),
+            ALL_CPU: whole["cpu_us"],
+            ALL_PYTHON: whole["python_us"],
+            DEVICE_TIME.for_device(trace.device_label): whole.get("device_us"),
+            ON_LINES: 100 * on_lines / whole["cpu_us"] if whole["cpu_us"] else None,
+            PRECISION: precision.value,
+        },
+        tables=[_table(_rows(attribution, figures, sort), trace)],
+        warnings=warnings,
+        notes=[*trace.notes, *[_CALLS_ONLY] * (precision is Precision.CALLS)],
+    )
+
+
+def _figures(attribution: Attribution) -> dict[str, Integers]:
+    """Sums by line and, last, for no line. An absent key was not recorded."""
+    trace, source = attribution.trace, attribution.source
+    host, device, memory = trace.host, trace.device, trace.memory
+
+    def by_line(line: Any, values: Any) -> Integers:
+        known = sum_by(line, values, len(source.lines))
+        return np.append(known, values.sum(dtype=np.int64) - known.sum())
+
+    line, is_work = attribution.line, attribution.is_work
+    backward = attribution.phase == Phase.BACKWARD
+    time = host.self_time * (host.selected & is_work)
+    is_call = (host.kind == Kind.OPERATOR) & host.selected
+    is_call &= ~lookup(is_work & host.selected, host.parent, False)
+    pieces = attribution.python_time(source.delimiters)
+    running = source.at(pieces.track, pieces.start, pieces.row)
+    figures = {
+        "cpu_us": by_line(line, time),
+        "backward_cpu_us": by_line(line, time * backward),
+        "operators": by_line(line, is_call),
+        "python_us": by_line(running, pieces.duration * ((running >= 0) | (pieces.row >= 0))),
+    }
+    if trace.has_device_time:
+        row, time = attribution.device_moments().row, device.duration * device.selected
+        figures["device_us"] = by_line(lookup(line, row), time)
+        figures["backward_device_us"] = by_line(lookup(line, row), time * lookup(backward, row, 0))
+    if len(memory):
+        records = np.flatnonzero(memory.selected & ~memory.out_of_memory & (memory.size > 0))
+        places = attribution.lines_at(attribution.memory_moments(records))
+        figures["allocated_bytes"] = by_line(places, memory.size[records])
+    return figures
+
+
+def _rows(
+    attribution: Attribution, figures: dict[str, Integers], sort: str
+) -> list[dict[str, Any]]:
+    places = attribution.source.lines
+    host_time = figures["cpu_us"] + figures["python_us"]
+    time = figures.get("device_us", host_time)
+    order = sorted(range(len(places)), key=lambda number: places[number][:2])
+    if sort != "source":
+        first = {"host": host_time, "memory": figures.get("allocated_bytes", time)}.get(sort, time)
+        order.sort(key=lambda number: (-first[number], -host_time[number]))
+    is_used = np.any(list(figures.values()), axis=0)
+    texts = _texts(attribution)
+    rows = []
+    for number in [number for number in [*order, len(places)] if is_used[number]]:
+        row: dict[str, Any] = {
+            key: microseconds(sums[number]) if key.endswith("_us") else int(sums[number])
+            for key, sums in figures.items()
+        }
+        row["total_percent"] = 100 * int(time[number]) / int(time.sum()) if time.any() else None
+        if number < len(places):
+            row |= places[number]._asdict()
+        rows.append(row | {"text": texts[number]})
+    return rows
+
+
+def _texts(attribution: Attribution) -> list[str | None]:
+    places = attribution.source.lines
+    if len(attribution.trace.lines) or len(attribution.trace.modules):
+        return [*(place.text for place in places), NO_LINE]
+    from opscope.analyses.source_text import LocalSources
+
+    return [*map(LocalSources().text_of, places), NO_LINE]
+
+
+def _table(rows: list[dict[str, Any]], trace: Trace) -> Table:
+    backward = [BACKWARD_DEVICE, BACKWARD_CPU]
+    if not any(row["backward_cpu_us"] for row in rows):
+        backward = [replace(column, data_only=True) for column in backward]
+    has_text = any(row["text"] for row in rows if "file" in row)
+    function = FUNCTION if has_text else replace(FUNCTION, drop_order=0)
+    shown = [
+        FILE,
+        LINE,
+        SHARE,
+        DEVICE,
+        CPU,
+        PYTHON,
+        *backward,
+        OPERATORS,
+        ALLOCATED,
+        function,
+        TEXT,
+    ]
+    titled = [column.for_device(trace.device_label) for column in shown]
+    return Table.from_rows("lines", "Lines", titled, rows)

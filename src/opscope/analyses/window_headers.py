@@ -1,0 +1,37 @@
+"""What our instruments said of each window, checked, since a header is anyone's file."""
+
+import msgspec
+import numpy as np
+
+from opscope.model.arrays import Integers, Rows
+from opscope.model.instrument_header import InstrumentHeader
+from opscope.model.report import Notice
+from opscope.model.trace import Trace
+
+
+class WindowHeaders:
+    """One header for each of ``trace.windows``; an empty one where there is none."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.warnings: list[Notice] = []
+        given = trace.header.get("windows") or [trace.header.get("opscope")]
+        if len(given) != len(trace.windows):
+            given = [None] * len(trace.windows)
+        self.each = [self._checked(window) for window in given]
+        self._starts = np.array([start for start, _ in trace.windows[1:]], np.int64)
+
+    def window_at(self, time: Integers) -> Rows:
+        """The number of the window that each moment falls in."""
+        return np.searchsorted(self._starts, time, "right")
+
+    def _checked(self, window: object) -> InstrumentHeader:
+        try:
+            # With nothing to say otherwise, a marker means what it appears to.
+            return msgspec.convert(window or {"every_line": True}, InstrumentHeader)
+        except msgspec.ValidationError as error:
+            message = (
+                f"The trace's `opscope` header is damaged ({error}), so the types of modules, "
+                "their lines and the tensors from before the window are unknown. Record it again."
+            )
+            self.warnings.append(Notice("bad_opscope_header", message))
+            return InstrumentHeader()
