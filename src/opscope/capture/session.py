@@ -10,9 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from time import perf_counter_ns
-from typing import Any
 
-import msgspec
 import torch
 
 from opscope.capture import interrupts, process_events, shortfalls
@@ -21,7 +19,7 @@ from opscope.capture.frames import OnRelease, after_return, compiled_call
 from opscope.capture.ledger import Ledger
 from opscope.capture.open_labels import OpenLabels
 from opscope.capture.options import RunOptions
-from opscope.capture.process_events import is_compile_worker, is_loader_worker
+from opscope.capture.process_events import is_loader_worker
 from opscope.capture.recorder import Recorder
 from opscope.capture.recording import kind_in_use
 from opscope.capture.steps import Boundary, StepFinder
@@ -33,37 +31,9 @@ from opscope.devices.torch_internals import (
     profiler_is_running,
     stop_observing_operators,
 )
-from opscope.model.errors import OpscopeError
 from opscope.model.redirects import Redirect
 
 _HANDOVER_SECONDS = 5.0
-
-
-def begin(settings: dict[str, Any]) -> None:
-    """The launcher's entry point."""
-    if is_compile_worker():
-        return
-    options = msgspec.convert(settings["options"], RunOptions)
-    try:
-        redirects = _place_tensors(options)
-    except OpscopeError as error:
-        # Running on another device than the one asked for would give wrong numbers.
-        print(f"opscope: error: {error}", file=sys.stderr)
-        raise SystemExit(2) from None
-    Session(Path(settings["folder"]), options, redirects).install()
-
-
-def _place_tensors(options: RunOptions) -> Callable[[], list[Redirect]]:
-    redirects: Callable[[], list[Redirect]] = list
-    if options.device is not None:
-        from opscope.devices.retarget import install_retargeting
-
-        redirects = install_retargeting(options.device).redirects
-    if options.default_device is not None:
-        from opscope.devices.default import set_default_device
-
-        set_default_device(options.default_device)
-    return redirects
 
 
 class Session:

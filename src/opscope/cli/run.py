@@ -155,7 +155,7 @@ def _run(folder: RunFolder, options: RunOptions, while_running: Callable[[], Non
     try:
         status = launch(
             folder.run.command,
-            entry="opscope.capture.session:begin",
+            entry="opscope.capture.entry:begin",
             settings={
                 "folder": str(folder.path.absolute()),
                 "options": msgspec.to_builtins(options),

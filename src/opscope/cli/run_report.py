@@ -32,10 +32,19 @@ def say(message: str) -> None:
 
 def analyse(folder: Path) -> Report:
     """What is printed about a run folder that holds traces."""
-    from opscope.analyses.summary import summary
+    from opscope.analyses.ops import ops
     from opscope.readers.load import load
 
-    return summary(load([folder], cache=False))
+    trace = load([folder], cache=False)
+    try:
+        from opscope.analyses.summary import summary
+
+        return summary(trace)
+    except Exception as error:  # The run may have taken hours; it still gets its table.
+        report = ops(trace)
+        message = f"The summary failed ({error!r}), so this is the operator table alone."
+        report.warnings.append(Notice("summary_failed", message))
+        return report
 
 
 def report_comparison(folders: Sequence[RunFolder], args: argparse.Namespace, to: TextIO) -> None:
