@@ -1,6 +1,5 @@
 """The HTML page of a million-event trace: time to write, size, and time until it is usable."""
 
-import os
 import statistics
 import time
 from pathlib import Path
@@ -27,8 +26,10 @@ def seconds_until_usable(browser, page: Path) -> tuple[float, float]:
 def main() -> None:
     trace, page = million_event_trace(), FOLDER / "million.html"
     print("The HTML report of a million events")
-    os.environ["OPSCOPE_NO_CACHE"] = "1"
-    commands = {"ops": [*OPSCOPE, "ops", trace], "report": [*OPSCOPE, "report", trace, "-o", page]}
+    commands = {
+        "ops": [*OPSCOPE, "ops", trace, "--no-cache"],
+        "report": [*OPSCOPE, "report", trace, "--no-cache", "-o", page],
+    }
     costs = race(commands, ROUNDS)
     show("opscope ops", costs["ops"].seconds, " s")
     show("opscope report", costs["report"].seconds, " s")

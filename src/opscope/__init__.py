@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from opscope.analyses.memory import memory as memory
     from opscope.analyses.modules import modules as modules
     from opscope.analyses.ops import ops as ops
+    from opscope.analyses.page import report as report
     from opscope.analyses.summary import summary as summary
     from opscope.bench.cases import Workload as Workload
     from opscope.bench.cases import benchmark_case as benchmark_case
@@ -61,6 +62,7 @@ _HOMES = {
     "ops": "opscope.analyses.ops",
     "profile": "opscope.capture.profiler",
     "record_function": "torch.profiler",
+    "report": "opscope.analyses.page",
     "schedule": "torch.profiler",
     "set_default_device": "opscope.devices.default",
     "summary": "opscope.analyses.summary",

@@ -143,8 +143,8 @@ class Chart(NamedTuple):
     """A picture of a table, which only HTML shows.
 
     Each ``y`` column is one series; with ``series``, the one ``y`` column is split by the values
-    of that column. Kinds: ``columns`` (upright, stacked), ``bars`` (lying, stacked, for long
-    labels), ``levels`` (a value that holds until the next ``x``), ``heat`` (a row per ``x``, a
+    of that column. Kinds: ``columns`` (upright, stacked), ``bars`` (lying, side by side, for
+    long labels), ``levels`` (a value that holds until the next ``x``), ``heat`` (a row per ``x``, a
     column per series) and ``points`` (on logarithmic axes).
     """
 

@@ -10,6 +10,7 @@ from opscope.render.cells import TEXT_UNITS, is_known, spell, visible
 from opscope.render.names import shorten, shorten_all
 
 _MOST_BARS = 16
+_MOST_TEXTS = 8
 _MOST_CATEGORY_TICKS = 40
 _LONGEST_LABEL = 44
 _HEIGHT = 300
@@ -140,18 +141,20 @@ class _Plot:
                 along: [labels[self._spelled(self.x.key, row)] for row in rows],
                 across: self._heights(series),
             }
-            if len(self.series) == 1 and len(rows) == len(labels) <= _MOST_BARS:
+            # Rows with the same label lie on each other, and so would their texts.
+            distinct = len(set(trace[along])) == len(rows)
+            if distinct and (lying or (len(self.series) == 1 and len(labels) <= _MOST_TEXTS)):
                 trace["text"] = [self._spelled(series.column.key, row) for row in rows]
                 trace |= {"textposition": "auto", "textangle": 0, "cliponaxis": False}
             data.append(trace)
         layout: Figure = {
-            "barmode": "relative",
+            "barmode": "group" if lying else "relative",
             f"{along}axis": self._category_axis(list(labels.values())),
             f"{across}axis": self.y_axis.layout,
         }
         if lying:
             layout["yaxis"]["autorange"] = "reversed"
-            layout["height"] = 110 + 28 * len(labels)
+            layout["height"] = 110 + max(28, 18 * len(self.series)) * len(labels)
         elif len(labels) < 4:
             layout["xaxis"]["range"] = [len(labels) / 2 - 2.5, len(labels) / 2 + 1.5]
         note = f"The first {len(labels)} of {len(every):,}." if labels != every else None
@@ -194,7 +197,9 @@ class _Plot:
     def curves(self) -> Figure:
         x_axis = _Axis(self.x.title, self.x.unit, self.values[self.x.key])
         is_level = self.chart.kind == "levels"
-        style = {"mode": "lines", "line": {"shape": "hv"}} if is_level else {"mode": "markers"}
+        style: Figure = {"mode": "lines", "line": {"shape": "hv"}}
+        if not is_level or self.x.unit is Unit.INDEX:
+            style = {"mode": "lines+markers" if is_level else "markers"}
         data = [
             self._trace(series)
             | style
@@ -217,9 +222,11 @@ class _Plot:
             }
             for guide in self.chart.guides
         ]
-        scale = {"rangemode": "tozero"} if is_level else {"type": "log", "dtick": 1}
+        scale = (
+            {"rangemode": "tozero"} if is_level else {"type": "log", "minorloglabels": "complete"}
+        )
         layout = {
-            "xaxis": x_axis.layout | scale,
+            "xaxis": x_axis.layout | ({} if is_level else scale),
             "yaxis": self.y_axis.layout | scale,
             "height": _HEIGHT + (20 if is_level else 100),
         }

@@ -1,0 +1,72 @@
+"""``opscope report``."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from opscope.cli.output import output_path, print_warnings, refuse_to_replace_input, write_file
+from opscope.cli.traces import add_trace_options, filters, load_trace
+from opscope.render.cells import visible
+
+if TYPE_CHECKING:
+    from opscope.model.report import Report
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the command's arguments."""
+    add_trace_options(parser)
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=output_path,
+        default="report.html",
+        metavar="FILE",
+        help="the page to write, or - for standard output (default: report.html)",
+    )
+    parser.add_argument(
+        "--no-source", action="store_true", help="leave the text of source lines out of the page"
+    )
+
+
+def execute(args: argparse.Namespace) -> int:
+    """Write the page."""
+    refuse_to_replace_input(args.output, args)
+    trace = load_trace(args)
+    from opscope.analyses.page import report
+
+    ranks = _ranks(args.trace, filters(args), cache=not args.no_cache)
+    page = report(trace, ranks=ranks, source=not args.no_source)
+    _write(page.render(), args.output)
+    print_warnings(page.warnings)
+    return 0
+
+
+def write_page(folder: Path, output: Path, *, source: bool = True) -> None:
+    """Write the page of a run folder, as ``run --html`` does."""
+    from opscope.analyses.page import report
+    from opscope.readers.load import load
+
+    page = report(load(folder, cache=False), ranks=_ranks([folder], {}, cache=False), source=source)
+    _write(page.render(), output)
+
+
+def _ranks(paths: Sequence[str | Path], narrow: Mapping[str, Any], *, cache: bool) -> Report | None:
+    """The comparison of ranks, if the paths hold several."""
+    from opscope.readers.folders import find_trace_files, peek_rank
+
+    files = find_trace_files(paths)
+    if len(files) < 2 or len({peek_rank(file) for file in files} - {None}) < 2:
+        return None
+    from opscope.analyses.ranks import ranks
+
+    return ranks(paths, narrow=narrow, cache=cache)
+
+
+def _write(html: str, output: Path) -> None:
+    write_file(output, html + "\n")
+    if output.is_file():
+        print(f"opscope: wrote {visible(str(output))}; open it in a browser", file=sys.stderr)
