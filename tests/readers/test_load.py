@@ -1,0 +1,92 @@
+import gzip
+import json
+
+import pytest
+
+import opscope
+from opscope.readers.folders import find_trace_files
+from tests.support.samples import answer, sample
+from tests.support.traces import TraceBuilder, by_name, codes
+
+
+def rank_trace(rank):
+    return TraceBuilder(distributedInfo={"rank": rank, "world_size": 12}).op(
+        "aten::mm", 0, 1 + rank
+    )
+
+
+def test_a_folder_gives_its_traces_and_ignores_its_other_files(tmp_path):
+    folder = tmp_path / "résultats du jour"
+    folder.mkdir()
+    for rank in (10, 2):
+        rank_trace(rank).write(folder / f"worker {rank}.data")
+    (folder / "notes.txt").write_text("traceEvents")
+    (folder / "config.json").write_text('{"lr": 0.1}')
+    (folder / "trace_settings.json").write_text('{"steps": 5}')
+    (folder / "rank0_et.json").write_text('{"schema": "1.0.1", "nodes": [')
+    (folder / "weights.pt").write_bytes(b"PK\x03\x04")
+    (folder / "run.json").write_text('{"some": "other tool"}')
+    (folder / "logs").mkdir()
+    assert [path.name for path in find_trace_files(folder)] == ["worker 2.data", "worker 10.data"]
+    trace = opscope.load(folder)
+    assert (trace.rank, trace.warnings) == (2, [])
+    assert "--rank" in trace.notes[0]
+    assert opscope.ops(opscope.load(folder, rank=10)).totals["self_cpu_us"] == 11
+    with pytest.raises(opscope.OpscopeError, match="has rank 2, 10"):
+        opscope.load(folder, rank=3)
+
+
+def test_a_rank_is_found_after_the_events_or_in_the_name(tmp_path):
+    events = sample(steps=700).events
+    late = {"traceEvents": events, "distributedInfo": {"backend": "nccl", "rank": 5}}
+    (tmp_path / "a.json.gz").write_bytes(gzip.compress(json.dumps(late).encode()))
+    TraceBuilder().op("aten::mm", 0, 1).write(tmp_path / "rank-7.json")
+    assert [opscope.load(tmp_path, rank=rank).rank for rank in (5, 7)] == [5, 7]
+
+
+def test_a_broken_rank_is_named_and_another_shown(tmp_path):
+    (tmp_path / "rank0.json").touch()
+    rank_trace(1).write(tmp_path / "rank1.json")
+    trace = opscope.load(tmp_path)
+    assert (trace.rank, codes(trace)) == (1, ["unreadable_files"])
+    assert "rank0.json is empty" in trace.warnings[0].message
+
+
+def test_windows_of_one_process_equal_one_recording(tmp_path):
+    whole = sample(steps=4)
+    whole.op("aten::add", 1500, 5, tid=2).op("aten::sub", 4500, 5, tid=3)
+    whole.events = [event for event in whole.events if event["cat"] != "Trace"]
+    (tmp_path / "parts").mkdir()
+    for name, (start, end) in {"b": (0, 3000), "a": (3000, 9000)}.items():
+        part = TraceBuilder(**whole.header)
+        part.events = [event for event in whole.events if start <= event["ts"] < end]
+        part.write(tmp_path / "parts" / f"{name}.json")
+    joined, single = opscope.load(tmp_path / "parts"), whole.load(tmp_path)
+    assert answer(joined)[0]["tables"] == answer(single)[0]["tables"]
+    assert (
+        opscope.ops(joined, by="stack").tables["ops"].rows
+        == opscope.ops(single, by="stack").tables["ops"].rows
+    )
+    assert (joined.steps, len(joined.windows), joined.warnings) == (single.steps, 2, [])
+
+
+def test_a_copy_or_another_process_is_not_added_in(tmp_path):
+    for name in ("a.json", "copy.json"):
+        TraceBuilder().op("aten::mm", 0, 5).write(tmp_path / name)
+    TraceBuilder().op("aten::mm", 100, 7, pid=200).write(tmp_path / "other.json")
+    report = opscope.ops(opscope.load(tmp_path))
+    assert (by_name(report)["aten::mm"]["calls"], codes(report)) == (1, ["other_traces"])
+    assert "copy.json, other.json" in report.warnings[0].message
+
+
+def test_the_file_that_a_killed_export_leaves_is_found(tmp_path):
+    (tmp_path / "host.pt.trace.json.tmp").write_text(json.dumps(sample().document())[:2000])
+    assert "truncated" in codes(opscope.load(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("name", "said"), [("absent.json", "does not exist"), ("", "holds no trace")]
+)
+def test_nothing_to_read_is_an_error(tmp_path, name, said):
+    with pytest.raises(opscope.OpscopeError, match=said):
+        opscope.load(tmp_path / name)
