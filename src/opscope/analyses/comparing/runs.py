@@ -1,0 +1,163 @@
+"""The runs of one side of a comparison, and the steps by which they are judged."""
+
+from __future__ import annotations
+
+import os
+import statistics
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from opscope.analyses.estimates import FEWEST_VALUES
+from opscope.model.errors import TraceError, UsageError
+from opscope.model.kinds import Kind
+from opscope.model.report import Notice
+from opscope.model.run import RUN_FILE, ProcessRecord, RunRecord, read_run
+from opscope.model.trace import Trace
+from opscope.readers.load import load
+
+Source = Trace | str | os.PathLike[str]
+
+UNPROFILED, RECORDED, WHOLE = "unprofiled", "recorded", "whole_trace"
+# A first step this many times as long as every other one was still warming up.
+_WARM_UP_FACTOR = 1.5
+
+
+@dataclass
+class Run:
+    """One run of a script. One that was not profiled has step times and no trace."""
+
+    source: str
+    trace: Trace | None
+    record: RunRecord | None
+    process: ProcessRecord | None
+    #: Some recorded steps were chosen, so the unprofiled ones are not what was asked for.
+    steps_chosen: bool = False
+    #: Only some of each step's events count.
+    filtered: bool = False
+    notes: list[str] = field(default_factory=list)
+    warnings: list[Notice] = field(default_factory=list)
+
+    def times(self, timing: str) -> list[tuple[int | None, int]]:
+        """The number and nanoseconds of each step of one kind, in order."""
+        if timing == UNPROFILED:
+            steps = self.process.steps if self.process and not self.steps_chosen else []
+            return [(s.number, s.wall_ns) for s in steps if s.phase == timing and s.wall_ns > 0]
+        if self.trace is None:
+            return []
+        if self.trace.steps:
+            return [(s.number, s.end - s.start) for s in self.trace.steps if s.end > s.start]
+        start, end = extent(self.trace)
+        return [(None, end - start)] if end > start else []
+
+
+def as_sources(side: Source | Iterable[Source]) -> list[Trace | Path]:
+    """One entry per run. A folder of run folders stands for all of them."""
+    given = [side] if isinstance(side, Trace | str | os.PathLike) else list(side)
+    if not given:
+        raise UsageError("Each side of a comparison needs at least one run.")
+    sources: list[Trace | Path] = []
+    for source in given:
+        if isinstance(source, Trace):
+            sources.append(source)
+        elif (Path(source) / RUN_FILE).exists():
+            sources.append(Path(source))
+        else:
+            inside = sorted(record.parent for record in Path(source).glob(f"*/{RUN_FILE}"))
+            sources += inside or [Path(source)]
+    return sources
+
+
+def read_run_of(
+    source: Trace | Path, rank: int | None, cache: bool, narrowing: Mapping[str, Any]
+) -> Run:
+    """Load one run, and leave its warm-up out."""
+    if isinstance(source, Path):
+        if untraced := _without_trace(source, rank):
+            return untraced
+        source = load(source, rank=rank, cache=cache)
+    trace = source.narrow(**narrowing)
+    if not trace.steps and (trace.host.kind == Kind.STEP).any():
+        raise UsageError(f"No step of {trace.source} lies in that time range. Widen it.")
+    run = Run(trace.source, trace, trace.run, trace.process)
+    run.notes, run.warnings = list(trace.notes), list(trace.warnings)
+    run.steps_chosen = len(trace.steps) < np.count_nonzero(trace.host.kind == Kind.STEP)
+    times = [step.end - step.start for step in trace.steps]
+    if not run.steps_chosen and len(times) > FEWEST_VALUES and _is_warm_up(trace, times):
+        run.notes.append(
+            f"Step {trace.steps[0].number} of {trace.source} took "
+            f"{times[0] / max(statistics.median(times[1:]), 1):.1f} times as long as the later "
+            "ones, and is left out as warm-up."
+        )
+        trace = replace(trace, steps=trace.steps[1:])
+    if trace.steps:
+        everything = _in_steps(_unnarrowed(trace))
+        run.trace = _in_steps(trace)
+    else:
+        everything = _unnarrowed(trace)
+    assert run.trace is not None
+    run.filtered = bool(
+        (everything.host.selected != run.trace.host.selected).any()
+        or (everything.device.selected != run.trace.device.selected).any()
+    )
+    return run
+
+
+def _is_warm_up(trace: Trace, times: list[int]) -> bool:
+    return times[0] > _WARM_UP_FACTOR * max(times[1:]) and trace.steps[0].number not in {
+        step.number for step in trace.steps[1:]
+    }
+
+
+def _in_steps(trace: Trace) -> Trace:
+    return trace.narrow(steps={step.number for step in trace.steps})
+
+
+def _unnarrowed(trace: Trace) -> Trace:
+    host = replace(trace.host, selected=np.ones(len(trace.host), bool))
+    device = replace(trace.device, selected=np.ones(len(trace.device), bool))
+    return replace(trace, host=host, device=device)
+
+
+def _without_trace(folder: Path, rank: int | None) -> Run | None:
+    try:
+        record = read_run(folder) if folder.is_dir() else None
+    except TraceError:
+        return None  # Other tools write a run.json too; loading says what is wrong with ours.
+    if record is None or any(process.traces for process in record.processes):
+        return None
+    timed = [p for p in record.processes if p.steps and rank in (None, p.rank or 0)]
+    if not timed:
+        return None
+    process = min(timed, key=lambda process: process.rank or 0)
+    return Run(str(folder), None, record, process, warnings=list(process.warnings))
+
+
+def extent(trace: Trace) -> tuple[int, int]:
+    """From the first selected event to the last."""
+    tables = [table for table in (trace.host, trace.device) if table.selected.any()]
+    return (
+        min((int(table.start[table.selected].min()) for table in tables), default=0),
+        max((int(table.end[table.selected].max()) for table in tables), default=0),
+    )
+
+
+def choose_timing(runs: list[Run]) -> str:
+    """Unprofiled steps where every run has enough, since the profiler slows the others."""
+    unprofiled = min(len(run.times(UNPROFILED)) for run in runs)
+    recorded = min(len(run.times(RECORDED)) for run in runs)
+    if unprofiled >= FEWEST_VALUES or (unprofiled and unprofiled >= recorded):
+        return UNPROFILED
+    if not recorded:
+        empty = next(run for run in runs if not run.times(RECORDED))
+        if empty.trace is not None:
+            raise UsageError(f"{empty.source} has no events to compare. Check the filters.")
+        other = next(run for run in runs if not run.times(UNPROFILED))
+        raise UsageError(
+            f"{empty.source} has no trace and {other.source} has no unprofiled steps, so no "
+            "steps are alike. Record both with the same options, and let them run for longer."
+        )
+    return RECORDED if any(run.trace and run.trace.steps for run in runs) else WHOLE

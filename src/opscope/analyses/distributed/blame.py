@@ -1,0 +1,183 @@
+"""Naming the straggler and what it did, or saying why there is none."""
+
+from __future__ import annotations
+
+from collections import Counter
+from concurrent.futures import Executor
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from opscope.analyses.coverage import Coverage
+from opscope.analyses.distributed.activity import (
+    BEFORE_RECORDING,
+    DEVICE,
+    OUTSIDE_OPERATORS,
+    Activity,
+    observe,
+)
+from opscope.analyses.distributed.executors import run_all
+from opscope.analyses.distributed.matching import Matching
+from opscope.analyses.distributed.roster import Rank, spell_ranks
+from opscope.analyses.distributed.straggler import LEAST_LATENESS, Grid, Lateness, known_median
+from opscope.analyses.distributed.windows import Reading
+from opscope.analyses.estimates import FEWEST_VALUES
+from opscope.model.report import Finding, Notice
+from opscope.model.units import counted, microseconds, spell_time
+
+# A single step's lateness that is worth a word, as a share of the step.
+_STALL = 0.25
+
+
+@dataclass
+class Blame:
+    """What the report says about who holds the others up."""
+
+    reason: str
+    rows: list[dict[str, Any]] = field(default_factory=list)
+    title: str = "What the straggler did"
+    findings: list[Finding] = field(default_factory=list)
+    warnings: list[Notice] = field(default_factory=list)
+
+
+def blame(
+    late: list[Lateness],
+    ranks: list[Rank],
+    grid: Grid,
+    matching: Matching,
+    reading: Reading,
+    executor: Executor | None,
+) -> Blame:
+    """Read the straggler and one typical peer again, now that it is known when to look."""
+    worst = late[0]
+    number = ranks[worst.place].number
+    peer = _typical_peer(grid, worst.place, {rank.place for rank in late})
+    calls = []
+    for part, lateness in zip(ranks[worst.place].parts, matching.late[worst.place], strict=True):
+        table = part.window.collectives
+        awaited = Coverage.of(table.start - lateness * table.selected, table.start)
+        calls.append((part.source, reading, awaited))
+    own_windows = len(calls)
+    calls += [(part.source, reading, Coverage.of_pairs([])) for part in ranks[peer].parts]
+    seen = run_all(executor, observe, calls)
+    steps = (~np.isnan(grid.step_time)).sum(axis=1)
+    rows = _rows(seen[:own_windows], seen[own_windows:], steps[worst.place] / steps[peer])
+
+    amount = f"{_time(worst.per_step)} a step ({worst.share:.0%} of a step)"
+    others = [ranks[rank.place].number for rank in late[1:]]
+    reason = f"Rank {number} was late in {worst.steps_late} of {counted(worst.steps, 'step')}."
+    if others:
+        reason += f" Also late, by no more: {spell_ranks(others)}."
+    finding = Finding(
+        "straggler",
+        f"The others wait for rank {number}, which is late by {amount}."
+        + _doing(rows, ranks[peer].number, worst),
+        _advice(rows, number),
+        microseconds(worst.per_step * worst.steps),
+        evidence="ranks",
+    )
+    title = f"What rank {number} did, against rank {ranks[peer].number}"
+    return Blame(reason, rows, title, [finding], _doubts(rows, worst, number))
+
+
+def _typical_peer(grid: Grid, place: int, late: set[int]) -> int:
+    others = [other for other in grid.peers[place] if other != place]
+    others = [other for other in others if other not in late] or others
+    return sorted(others, key=lambda other: np.nansum(grid.wait[other]))[len(others) // 2]
+
+
+def _rows(own: list[Activity], peer: list[Activity], scale: float) -> list[dict[str, Any]]:
+    total: Counter[tuple[str, str]] = sum((seen.total for seen in own), Counter())
+    awaited: Counter[tuple[str, str]] = sum((seen.while_awaited for seen in own), Counter())
+    usual: Counter[tuple[str, str]] = sum((seen.total for seen in peer), Counter())
+    rows = []
+    for key in sorted({*total, *awaited}):
+        row = {"kind": key[0], "name": key[1], "while_awaited_us": microseconds(awaited[key])}
+        if key[1] != BEFORE_RECORDING:
+            times = microseconds(total[key]), microseconds(usual[key] * scale)
+            row |= {"self_us": times[0], "peer_us": times[1], "excess_us": times[0] - times[1]}
+        rows.append(row)
+    return sorted(rows, key=lambda row: -_excess(row))
+
+
+def _excess(row: dict[str, Any]) -> float:
+    return float(row.get("excess_us", row["while_awaited_us"]))
+
+
+def _doing(rows: list[dict[str, Any]], peer: int, worst: Lateness) -> str:
+    """The time just before a collective is often ordinary work, delayed by something earlier."""
+    if not rows:
+        return ""
+    sentences = []
+    during = max(rows, key=lambda row: row["while_awaited_us"])
+    if during["while_awaited_us"]:
+        time = spell_time(during["while_awaited_us"] / worst.steps)
+        sentences.append(f"While they waited, it spent most time {_where(during)} ({time} a step).")
+    if rows[0].get("excess_us", 0) > 0:
+        time = spell_time(rows[0]["excess_us"] / worst.steps)
+        sentences.append(f"It spent {time} a step more than rank {peer} {_where(rows[0])}.")
+    return "".join(f" {sentence}" for sentence in sentences)
+
+
+def _where(row: dict[str, Any]) -> str:
+    if row["name"] in (OUTSIDE_OPERATORS, BEFORE_RECORDING):
+        return str(row["name"].strip("[]"))
+    return f"in {row['name']}" + (" on the device" if row["kind"] == DEVICE else "")
+
+
+def _advice(rows: list[dict[str, Any]], rank: int) -> str:
+    name = rows[0]["name"] if rows else None
+    if name == BEFORE_RECORDING:
+        return "Record more steps, to see whether it is late in those too."
+    if name == OUTSIDE_OPERATORS:
+        return (
+            "Look for Python work, logging, sleeping or file access on that rank alone. Record "
+            f"with --stacks, then run `opscope lines` with --rank {rank}."
+        )
+    return (
+        "Check whether that rank has more or larger inputs, or a slower or busier machine: "
+        f"run `opscope ops --by shape` with --rank {rank}."
+    )
+
+
+def _doubts(rows: list[dict[str, Any]], worst: Lateness, rank: int) -> list[Notice]:
+    notices = []
+    early = sum(row["while_awaited_us"] for row in rows if row["name"] == BEFORE_RECORDING)
+    if early > microseconds(worst.per_step * worst.steps) / 4:
+        message = (
+            f"The others waited {spell_time(early)} for rank {rank} before its first recorded "
+            "step began, which may only mean that its profiler took longer to start."
+        )
+        notices.append(Notice("late_start", message))
+    if worst.steps < FEWEST_VALUES:
+        message = (
+            f"{counted(worst.steps, 'step')} cannot show that rank {rank} is regularly late. "
+            "Record five or more."
+        )
+        notices.append(Notice("few_steps", message))
+    return notices
+
+
+def acquittal(ranks: list[Rank], grid: Grid) -> Blame:
+    """Why no rank is named."""
+    if len(ranks) == 1:
+        return Blame("No straggler can be named from one rank.")
+    if np.isnan(grid.lateness).all():
+        return Blame("No straggler can be named: no collective was found on more than one rank.")
+    reason = f"No straggler: no rank is regularly late by {LEAST_LATENESS:.0%} of a step or more."
+    lateness = np.nan_to_num(grid.lateness)
+    stalled = np.flatnonzero(lateness.max(axis=0) > _STALL * known_median(grid.step_time))
+    if len(stalled):
+        column = stalled[lateness.max(axis=0)[stalled].argmax()]
+        place, step = int(lateness[:, column].argmax()), grid.steps[column][0]
+        reason += (
+            f" Some rank was far behind in {len(stalled)} of {counted(len(grid.steps), 'step')}: "
+            f"at worst rank {ranks[place].number}, by {_time(lateness[place, column])}"
+            + ("." if step is None else f" in step {step}.")
+        )
+    return Blame(reason)
+
+
+def _time(nanoseconds: float) -> str:
+    return spell_time(microseconds(nanoseconds))

@@ -1,0 +1,97 @@
+"""``opscope diff``."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import sys
+
+from opscope.cli.output import add_report_options, emit
+from opscope.cli.traces import add_filter_options, filters, quick_imports
+from opscope.model.errors import UsageError
+from opscope.model.report import Notice, Report
+from opscope.render.cells import visible
+
+GATE_FAILED = 1
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the command's arguments."""
+    parser.usage = "%(prog)s [options] (BASE NEW | --base RUN... --new RUN...)"
+    parser.add_argument(
+        "paths",
+        nargs="*",
+        metavar="BASE NEW",
+        help="two traces, run folders, folders of run folders, or results of opscope bench",
+    )
+    for flag, side in (("--base", "to compare against"), ("--new", "to judge")):
+        parser.add_argument(
+            flag, nargs="+", action="extend", metavar="RUN", help=f"the runs {side}, one path each"
+        )
+    parser.add_argument(
+        "--fail-over",
+        type=_percent,
+        metavar="PERCENT",
+        help="exit with status 1 if the slowdown is both significant and larger than this",
+    )
+    parser.add_argument(
+        "--rank", type=int, metavar="N", help="the rank to compare (default: lowest)"
+    )
+    add_filter_options(parser)
+    add_report_options(parser)
+
+
+def _percent(text: str) -> float:
+    try:
+        percent = float(text.removesuffix("%"))
+    except ValueError:
+        percent = math.nan
+    if not 0 <= percent < math.inf:
+        raise argparse.ArgumentTypeError(f"expected a percentage such as 5, not {text!r}")
+    return percent
+
+
+def execute(args: argparse.Namespace) -> int:
+    """Print the comparison, and apply the gate."""
+    base, new = _sides(args)
+    with quick_imports():
+        from opscope.analyses.diff import diff
+
+    report = diff(base, new, rank=args.rank, narrow=filters(args), cache=not args.no_cache)
+    failure = None if args.fail_over is None else _apply_gate(report, args.fail_over)
+    emit(report, args)
+    if failure is None:
+        return 0
+    print(f"opscope: {visible(failure)}", file=sys.stderr)
+    return GATE_FAILED
+
+
+def _sides(args: argparse.Namespace) -> tuple[list[str], list[str]]:
+    if len(args.paths) == 2 and not args.base and not args.new:
+        return args.paths[:1], args.paths[1:]
+    if args.base and args.new and not args.paths:
+        return args.base, args.new
+    raise UsageError(
+        "diff needs two sides. Run: opscope diff BASE NEW, or with several runs a side: "
+        "opscope diff --base A B C --new D E F"
+    )
+
+
+def _apply_gate(report: Report, percent: float) -> str | None:
+    """Note the outcome in the report, and return it if the gate failed."""
+    from opscope.analyses.diff import slowdowns_over
+
+    if slowdowns := slowdowns_over(report, percent):
+        listed = ", ".join(f"{name} is {ratio - 1:.1%} slower" for name, ratio in slowdowns[:5])
+        more = f", and {len(slowdowns) - 5} more" if len(slowdowns) > 5 else ""
+        report.notes.insert(0, f"Failed --fail-over {percent:g}: {listed}{more}.")
+        return report.notes[0]
+    report.notes.insert(0, f"Passed --fail-over {percent:g}.")
+    high = report.totals["ratio_high"]
+    if report.totals["verdict"] == "inconclusive" and (high is None or high > 1 + percent / 100):
+        message = (
+            f"--fail-over passed for want of evidence: a slowdown of over {percent:g}% is not "
+            "ruled out. Give more steps or more runs."
+        )
+        report.warnings.append(Notice("gate_undecided", message))
+    return None

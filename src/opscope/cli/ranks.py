@@ -1,0 +1,66 @@
+"""``opscope ranks``."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+
+from opscope.cli.output import add_report_options, emit
+from opscope.cli.traces import add_filter_options, filters, quick_imports
+
+# Each process holds one whole trace, so a large machine's cores could exhaust its memory.
+_MOST_DEFAULT_JOBS = 8
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the command's arguments."""
+    parser.add_argument(
+        "trace", nargs="+", metavar="TRACE", help="a folder of one job's traces, or the files"
+    )
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument(
+        "--jobs",
+        type=_jobs,
+        metavar="N",
+        help=f"local processes that read traces (default: one a core, up to {_MOST_DEFAULT_JOBS})",
+    )
+    where.add_argument(
+        "--cluster",
+        metavar="ADDRESS",
+        help="read the traces on a Dask cluster: tcp://HOST:PORT, or its scheduler file",
+    )
+    add_filter_options(parser)
+    add_report_options(parser)
+
+
+def _jobs(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= 1024:
+        raise argparse.ArgumentTypeError(f"expected 1 to 1024 processes, not {text!r}")
+    return int(text)
+
+
+def execute(args: argparse.Namespace) -> int:
+    """Print the report."""
+    with quick_imports():
+        from opscope.analyses.distributed.executors import dask_cluster, local_pool
+        from opscope.analyses.ranks import ranks
+
+    if args.cluster is None:
+        place = local_pool(args.jobs or min(_usable_cores(), _MOST_DEFAULT_JOBS))
+    else:
+        place = dask_cluster(args.cluster, _say_waiting)
+    with place as executor:
+        report = ranks(args.trace, executor=executor, narrow=filters(args), cache=not args.no_cache)
+    emit(report, args)
+    return 0
+
+
+def _usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _say_waiting() -> None:
+    print("opscope: waiting for the cluster's first worker", file=sys.stderr, flush=True)
