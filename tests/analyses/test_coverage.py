@@ -15,7 +15,8 @@ def moments(pairs):
 
 
 def covered(coverage):
-    assert (coverage.start < coverage.end).all() and (coverage.end[:-1] < coverage.start[1:]).all()
+    assert (coverage.start < coverage.end).all()
+    assert (coverage.end[:-1] < coverage.start[1:]).all()
     return moments(zip(coverage.start, coverage.end, strict=True))
 
 

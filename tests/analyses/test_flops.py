@@ -170,7 +170,8 @@ def test_the_time_to_launch_is_never_taken_for_the_time_to_compute(tmp_path):
     builder.events = [event for event in builder.events if event["cat"] != "kernel"]
     report = opscope.flops(builder.load(tmp_path))
     assert report.totals["flops"] == 2_002_000_000
-    assert report.totals["flops_per_second"] is None and "no_rate" in codes(report)
+    assert report.totals["flops_per_second"] is None
+    assert "no_rate" in codes(report)
 
 
 def test_narrowing(tmp_path):
@@ -189,7 +190,8 @@ def test_given_peaks(tmp_path):
 @pytest.mark.parametrize("peak", ["fast", "0", "1e999", "fp16=1T"])
 def test_a_bad_peak_is_refused(tmp_path, peak):
     done = command("flops", matmuls().write(tmp_path / "trace.json"), "--peak-flops", peak)
-    assert done.returncode == 2 and "Traceback" not in done.stderr
+    assert done.returncode == 2
+    assert "Traceback" not in done.stderr
 
 
 def test_measured_peaks_apply_to_their_own_hardware_alone(tmp_path):

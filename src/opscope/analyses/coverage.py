@@ -97,7 +97,8 @@ class Coverage:
     def _before(self, time: Integers) -> Integers:
         started = np.searchsorted(self.start, time, "right")
         still_to_come = np.maximum(np.append(-_NEVER, self.end)[started] - time, 0)
-        return self._elapsed[started] - still_to_come
+        elapsed: Integers = self._elapsed[started] - still_to_come
+        return elapsed
 
 
 @dataclass(frozen=True)

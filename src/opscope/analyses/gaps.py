@@ -188,10 +188,7 @@ def _while_waiting(activity: HostActivity, tracks: list[int], left: Coverage) ->
         yield Pieces.of(during.start, during.end, Cause.HOST_COLLECTIVE, latest)
         left -= during
 
-    operators = activity.on(activity.operators, tracks)
-    operators = operators[np.argsort(host.start[operators], kind="stable")]
-    following = np.append(operators, -1)[np.searchsorted(host.start[operators], left.end)]
-    yield Pieces.of(left.start, left.end, Cause.PYTHON, following)
+    yield Pieces.of(left.start, left.end, Cause.PYTHON, activity.next_operator(tracks, left.end))
 
 
 def _after_syncs(

@@ -9,8 +9,9 @@ from functools import cached_property
 
 import numpy as np
 
-from opscope.analyses.phases import Phase, host_phases, loop_tracks, outermost
-from opscope.model.arrays import Mask, Rows
+from opscope.analyses.attribution import Moments, attribute
+from opscope.analyses.phases import Phase, loop_tracks, outermost
+from opscope.model.arrays import Integers, Mask, Rows
 from opscope.model.kinds import Kind, is_copy, is_runtime
 from opscope.model.trace import Trace
 
@@ -56,7 +57,7 @@ class HostActivity:
 
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
-        self.phases = host_phases(trace)
+        self.phases = attribute(trace).phase
         self.loop_tracks = loop_tracks(trace, self.phases)
 
     @cached_property
@@ -124,6 +125,16 @@ class HostActivity:
         """Those of the rows that ran on these threads."""
         return rows[np.isin(self.trace.host.track[rows], tracks)]
 
+    def next_operator(self, tracks: list[int], time: Integers) -> Rows:
+        """The first operator to start on these threads at or after each time, or -1."""
+        rows = self.on(self.operators, tracks)
+        rows = rows[np.argsort(self.trace.host.start[rows], kind="stable")]
+        return np.append(rows, -1)[np.searchsorted(self.trace.host.start[rows], time)]
+
+    def moments(self, track: Rows, time: Integers) -> Moments:
+        """Points in time, to ask the attribution about."""
+        return Moments(track, time, self.trace.host.innermost(track, time))
+
     def operator_around(self, rows: Rows) -> Rows:
         """The outermost operator around each row; the row itself where there is none."""
         if not len(self.operators):
@@ -140,7 +151,8 @@ class HostActivity:
         uses_device[self.trace.device.owner] = True
         first, stop = np.searchsorted(np.flatnonzero(uses_device), (rows, host.subtree_stop[rows]))
         calls = (host.subtree_stop[rows] - rows).astype(np.int64)
-        return np.logical_and(first == stop, host.duration[rows] >= _CPU_OPERATOR_NS * calls)
+        on_cpu: Mask = (first == stop) & (host.duration[rows] >= _CPU_OPERATOR_NS * calls)
+        return on_cpu
 
     def _outermost(self, marked: Mask) -> Rows:
         return np.flatnonzero(outermost(self.trace, marked) if marked.any() else marked)

@@ -95,7 +95,8 @@ def in_subtrees(trace: Trace, roots: Mask) -> Mask:
     """Whether each host row is one of ``roots`` or lies below one."""
     host = trace.host
     reach = np.maximum.accumulate(np.where(roots, host.subtree_stop, 0))
-    return reach > np.arange(len(host), dtype=reach.dtype)
+    inside: Mask = reach > np.arange(len(host), dtype=reach.dtype)
+    return inside
 
 
 def outermost(trace: Trace, marked: Mask) -> Mask:
@@ -150,4 +151,4 @@ def _run_a_model(trace: Trace, rows: Rows, own: NDArray[np.uint8]) -> Mask:
     # Without module labels, the frozen start of a model looks like any other code.
     known = earlier & later if len(trace.modules) else earlier | later
     leads_to_backward = np.append(own[cuts], _NONE)[next_cut] == Phase.BACKWARD
-    return np.where(earlier | later, known, leads_to_backward)
+    return np.where(earlier | later, known, leads_to_backward).astype(bool, copy=False)

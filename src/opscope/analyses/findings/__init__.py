@@ -1,0 +1,1 @@
+"""What is worth changing, judged from the evidence in a trace."""

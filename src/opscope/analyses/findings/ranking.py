@@ -1,0 +1,36 @@
+"""Running every check, and putting what they find in order."""
+
+from opscope.analyses.findings import on_device, on_host
+from opscope.analyses.findings.evidence import Evidence
+from opscope.analyses.hardware import device_time_is_missing
+from opscope.analyses.memory_findings import memory_findings
+from opscope.model.report import Finding
+
+_ALWAYS = (
+    on_host.input_starvation,
+    on_host.python_stalls,
+    on_host.host_collectives,
+    on_host.compiling,
+)
+_WITH_A_DEVICE = (
+    on_device.host_syncs,
+    on_device.launch_bound,
+    on_device.pageable_copies,
+    on_device.exposed_communication,
+    on_device.allocator_stalls,
+    on_device.driver_stalls,
+    on_device.cpu_operators,
+)
+
+
+def ranked_findings(evidence: Evidence) -> list[Finding]:
+    """What will end the run comes first; then the most time at stake."""
+    checks = [*_ALWAYS, *(_WITH_A_DEVICE if evidence.device else ())]
+    if not device_time_is_missing(evidence.trace):
+        checks.append(on_host.unfused_optimizer)
+    timed = [finding for check in checks for finding in check(evidence)]
+    if evidence.device:
+        explained = sum(f.at_stake_us or 0 for f in timed if f.code != "exposed_communication")
+        timed += on_device.unexplained_idling(evidence, explained)
+    timed.sort(key=lambda finding: -(finding.at_stake_us or 0))
+    return [*memory_findings(evidence.trace), *timed]

@@ -1,0 +1,225 @@
+"""When each device waited, and for what."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from opscope.analyses.attribution import attribute
+from opscope.analyses.columns import DEVICE, FILE, LINE
+from opscope.analyses.coverage import rows_by_device, split_busy
+from opscope.analyses.gaps import Gaps, find_gaps
+from opscope.analyses.hardware import device_time_is_missing
+from opscope.analyses.host_activity import Cause, HostActivity
+from opscope.model.arrays import Rows, distinct_pairs, lookup, sum_by
+from opscope.model.kinds import Kind
+from opscope.model.report import Column, Report, Table
+from opscope.model.trace import Trace
+from opscope.model.units import Unit, microseconds
+
+_TIME = Unit.MICROSECONDS
+SPAN = Column(
+    "span_us", "Span", _TIME, "From its first work to its last, less the time between windows."
+)
+BUSY = Column("busy_us", "Busy", _TIME, "Time with a kernel, copy or memset on any stream.")
+IDLE = Column("idle_us", "Idle", _TIME, "Time within the span with nothing on any stream.")
+IDLE_SHARE = Column("idle_percent", "Idle %", Unit.PERCENT, "Idle time as a share of the span.")
+COMPUTE = Column(
+    "compute_us", "Compute", _TIME, "Busy with ordinary kernels and no collective.", drop_order=1
+)
+COPIES = Column("copy_us", "Copies", _TIME, "Busy with copies and memsets alone.", drop_order=2)
+EXPOSED = Column(
+    "exposed_communication_us",
+    "Exposed comm",
+    _TIME,
+    "Busy with a collective and no ordinary kernel.",
+    drop_order=1,
+)
+OVERLAPPED = Column(
+    "overlapped_communication_us",
+    "Overlapped comm",
+    _TIME,
+    "Busy with a collective and an ordinary kernel together.",
+    drop_order=3,
+)
+CAUSE = Column("cause", "Cause", Unit.TEXT, "Why the device waited.")
+CAUSE_SHARE = Column("share_percent", "Share", Unit.PERCENT, "Of the device's idle time.")
+GAPS = Column("gaps", "Gaps", Unit.COUNT, "The gaps that it had a part in.", drop_order=4)
+OPERATOR = Column(
+    "op",
+    "Operator",
+    Unit.NAME,
+    "What the host was running. For `python`, what it ran next; for queued work, what launched it.",
+)
+LABEL = Column("label", "Within", Unit.NAME, "The innermost label around that.", drop_order=3)
+MODULE = Column("module", "Module", Unit.NAME, "The module around that.", drop_order=2)
+GAP_START = Column("start_us", "Start", _TIME, "When the gap began, from the first event.")
+ENDED_BY = Column("ended_by", "Ended by", Unit.NAME, "The work that ended the gap.", drop_order=1)
+
+_LONGEST_GAPS = 20
+
+Row = dict[str, Any]
+
+
+def idle(trace: Trace) -> Report:
+    """Each device's busy and idle time, with every gap given to a cause and to host code.
+
+    Returns:
+        A report with the tables ``devices``, ``causes``, ``host_code`` and ``longest_gaps``.
+        They are empty for a trace without device work.
+    """
+    devices: list[Row] = []
+    causes: list[Row] = []
+    host_code: list[Row] = []
+    longest: list[Row] = []
+    by_device = rows_by_device(trace)
+    if by_device:
+        activity = HostActivity(trace)
+    for name, rows in by_device.items():
+        gaps = find_gaps(activity, rows)
+        devices.append({"device": name, **_use_of_time(trace, rows, gaps)})
+        causes += ({"device": name, **row} for row in _causes(gaps))
+        host_code += ({"device": name, **row} for row in _host_code(activity, gaps))
+        longest += ({"device": name, **row} for row in _longest(trace, gaps))
+    for table in (host_code, longest):
+        table.sort(key=lambda row: -row["idle_us"])
+
+    return Report(
+        f"Idle time in {trace.source}",
+        tables=[
+            Table.from_rows(
+                "devices",
+                "Devices",
+                (DEVICE, SPAN, BUSY, IDLE, IDLE_SHARE, COMPUTE, COPIES, EXPOSED, OVERLAPPED),
+                devices,
+            ),
+            Table.from_rows(
+                "causes",
+                "Causes",
+                (DEVICE, CAUSE, IDLE, CAUSE_SHARE, GAPS),
+                causes,
+                default_limit=None,
+            ),
+            Table.from_rows(
+                "host_code",
+                "Host code",
+                (DEVICE, CAUSE, IDLE, GAPS, OPERATOR, LABEL, MODULE, FILE, LINE),
+                host_code,
+                default_limit=10,
+            ),
+            Table.from_rows(
+                "longest_gaps",
+                "Longest gaps",
+                (DEVICE, GAP_START, IDLE, CAUSE, OPERATOR, ENDED_BY),
+                longest,
+                default_limit=5,
+            ),
+        ],
+        warnings=trace.warnings,
+        notes=[*trace.notes, *_notes(trace, host_code)],
+    )
+
+
+def _use_of_time(trace: Trace, rows: Rows, gaps: Gaps) -> Row:
+    split = split_busy(trace, rows)
+    busy, waiting = split.busy.length, int((gaps.end - gaps.start).sum())
+    return {
+        "span_us": microseconds(busy + waiting),
+        "busy_us": microseconds(busy),
+        "idle_us": microseconds(waiting),
+        "idle_percent": 100 * waiting / (busy + waiting) if busy + waiting else None,
+        "compute_us": microseconds(split.compute.length),
+        "copy_us": microseconds(split.copies.length),
+        "exposed_communication_us": microseconds(split.exposed_communication.length),
+        "overlapped_communication_us": microseconds(split.overlapped_communication.length),
+    }
+
+
+def _by_group(gaps: Gaps, group: Rows, size: int) -> Iterator[tuple[int, Row]]:
+    """The time and the number of gaps in each group of pieces, longest first."""
+    times = sum_by(group, gaps.pieces.duration, size)
+    counts = np.bincount(distinct_pairs(group, gaps.of_pieces())[0], minlength=size)
+    for number in np.argsort(-times, kind="stable")[: np.count_nonzero(times)].tolist():
+        yield number, {"idle_us": microseconds(times[number]), "gaps": int(counts[number])}
+
+
+def _causes(gaps: Gaps) -> Iterator[Row]:
+    whole = microseconds(gaps.pieces.length)
+    for cause, row in _by_group(gaps, gaps.pieces.cause, len(Cause)):
+        yield {"cause": Cause(cause).word, **row, "share_percent": 100 * row["idle_us"] / whole}
+
+
+def _host_code(activity: HostActivity, gaps: Gaps) -> Iterator[Row]:
+    trace, pieces, places = activity.trace, gaps.pieces, attribute(activity.trace)
+    host = trace.host
+    operator = lookup(host.name, pieces.row)
+    around, module, line = (
+        lookup(column, pieces.row) for column in (host.parent, places.module, places.line)
+    )
+    # Python runs before its operator, and so perhaps under another label or on another line.
+    python = np.flatnonzero((pieces.cause == Cause.PYTHON) & (pieces.row >= 0))
+    middle = pieces.start[python] + pieces.duration[python] // 2
+    moments = activity.moments(host.track[pieces.row[python]], middle)
+    around[python] = moments.row
+    for known, at in ((module, places.modules_at(moments)), (line, places.lines_at(moments))):
+        known[python] = np.where(at >= 0, at, known[python])
+    label = lookup(host.name, lookup(host.nearest(host.kind == Kind.LABEL), around))
+
+    group: Rows = pieces.cause
+    for key in (operator, label, module, line):
+        if len(key) and key.min() < key.max():
+            group = distinct_pairs(group, key)[2]
+    example_of = np.zeros(group.max(initial=0) + 1, np.intp)
+    example_of[group] = np.arange(len(group))
+    for number, row in _by_group(gaps, group, len(example_of)):
+        example = example_of[number]
+        source = places.source.lines[line[example]] if line[example] >= 0 else None
+        yield {
+            "cause": Cause(pieces.cause[example]).word,
+            **row,
+            "op": _name(trace, operator[example]),
+            "label": _name(trace, label[example]),
+            "module": places.tree.nodes[module[example]].name if module[example] >= 0 else None,
+            "file": source and source.file,
+            "line": source and source.line,
+        }
+
+
+def _longest(trace: Trace, gaps: Gaps) -> Iterator[Row]:
+    pieces = gaps.pieces
+    for gap in np.argsort(gaps.start - gaps.end, kind="stable")[:_LONGEST_GAPS]:
+        first, stop = np.searchsorted(pieces.start, (gaps.start[gap], gaps.end[gap]))
+        own = pieces.where(np.arange(first, stop))
+        cause = Cause(int(np.bincount(own.cause, own.duration).argmax()))
+        own = own.due_to(cause)
+        blamed = own.row[own.duration.argmax()]
+        yield {
+            "start_us": microseconds(gaps.start[gap]),
+            "idle_us": microseconds(gaps.end[gap] - gaps.start[gap]),
+            "cause": cause.word,
+            "op": _name(trace, trace.host.name[blamed]) if blamed >= 0 else None,
+            "ended_by": _name(trace, trace.device.name[gaps.ended_by[gap]]),
+        }
+
+
+def _name(trace: Trace, number: int) -> str | None:
+    if number < 0:
+        return None
+    return trace.names[number].removeprefix("autograd::engine::evaluate_function: ")
+
+
+def _notes(trace: Trace, host_code: list[Row]) -> Iterator[str]:
+    if device_time_is_missing(trace):
+        yield (
+            "The device's own work was not recorded, so its idle time is unknown. Give torch's "
+            "profiler the device among its activities, as `opscope run` does."
+        )
+    elif not trace.has_device_time:
+        yield (
+            "No device work was recorded, so there is no idle time to explain. For the time that "
+            "a CPU run waits for data or spends in Python, see `opscope summary`."
+        )
+    elif any(row["op"] for row in host_code) and not any(row.get("file") for row in host_code):
+        yield "For files and lines, record with `opscope run --stacks`."

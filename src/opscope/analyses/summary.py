@@ -1,0 +1,231 @@
+"""One screen: where a step goes, and what to change."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from opscope.analyses.columns import DEVICE, STEPS
+from opscope.analyses.findings.evidence import Evidence
+from opscope.analyses.findings.ranking import ranked_findings
+from opscope.analyses.hardware import device_time_is_missing
+from opscope.analyses.ops import ops
+from opscope.analyses.phases import Phase, device_phases
+from opscope.analyses.step_split import completed_bounds, step_bounds, without_empty_steps
+from opscope.model.arrays import sum_by
+from opscope.model.report import Column, Finding, Report, Table
+from opscope.model.trace import Trace
+from opscope.model.units import Unit, counted, microseconds, spell_time
+
+_TIME = Unit.MICROSECONDS
+PRODUCT = Column("device_name", "Hardware", Unit.TEXT, "The device's product name.")
+STEP_TIME = Column(
+    "step_us", "Step time", _TIME, "The median recorded step, until the device had done its work."
+)
+FASTEST = Column("step_min_us", "Fastest", _TIME, "The shortest recorded step.")
+SLOWEST = Column("step_max_us", "Slowest", _TIME, "The longest recorded step.")
+WALL = Column("wall_us", "Recorded time", _TIME, "All the steps; without steps, all the events.")
+BUSY = Column(
+    "busy_percent", "Device busy", Unit.PERCENT, "The share of that time with work on the device."
+)
+UNPROFILED = Column(
+    "unprofiled_step_us", "Unprofiled step", _TIME, "The median step with the profiler off."
+)
+OVERHEAD = Column(
+    "overhead_percent",
+    "Profiler overhead",
+    Unit.PERCENT,
+    "How much longer the median recorded step took than the median unprofiled one.",
+    signed=True,
+)
+HEALTH = Column("trace_health", "Trace", Unit.TEXT, "`complete`, or how many warnings there are.")
+VERDICT = Column(
+    "verdict",
+    "Verdict",
+    Unit.TEXT,
+    "`healthy`, `improvable` where there are findings, or `unknown` where the trace cannot tell.",
+)
+PHASE = Column(
+    "phase", "Phase", Unit.TEXT, "`data`, `forward`, `backward`, `optimizer` or `other`."
+)
+HOST_TIME = Column(
+    "cpu_us", "Host time", _TIME, "The loop's wall time in this phase, waits included."
+)
+HOST_STEP = Column("cpu_per_step_us", "Host time", _TIME, "Host time divided by recorded steps.")
+HOST_SHARE = Column("cpu_percent", "Host %", Unit.PERCENT, "Its share of the loop's wall time.")
+DEVICE_TIME = Column("device_us", "{device} time", _TIME, "The device work that it launched.")
+DEVICE_STEP = Column(
+    "device_per_step_us", "{device} time", _TIME, "Device time divided by recorded steps."
+)
+DEVICE_SHARE = Column("device_percent", "{device} %", Unit.PERCENT, "Its share of device time.")
+STEP = Column("step", "Step", Unit.INDEX, "The step's number in the trace.")
+ONE_STEP = Column("step_us", "Step time", _TIME, "Its time, until the device had done its work.")
+HOST_ONLY = Column("cpu_us", "Host time", _TIME, "Its time on the host.")
+PHASE_TIMES = {
+    phase: Column(f"{phase.word}_us", phase.word.title(), _TIME, f"Host time in `{phase.word}`.")
+    for phase in Phase
+}
+
+_MOST_FINDINGS = 5
+_TOP_OPERATORS = 8
+_OPERATOR_KEYS = (
+    *("name", "calls", "self_device_us", "self_device_percent"),
+    *("self_cpu_us", "self_cpu_percent", "cpu_total_us"),
+)
+_FEWEST_UNPROFILED_STEPS = 2
+_NOTABLE_OVERHEAD_PERCENT = 25
+
+
+def summary(trace: Trace) -> Report:
+    """Step time, its split into phases, the top operators, and up to five findings.
+
+    Returns:
+        A report with findings, and the tables ``phases``, ``ops`` and ``steps``.
+    """
+    trace = without_empty_steps(trace)
+    operators = ops(trace)
+    evidence = Evidence(trace)
+    findings = ranked_findings(evidence)
+    steps = _step_table(evidence)
+    times = steps.values["step_us"]
+    unprofiled, overhead = _profiler_overhead(trace)
+    device, product = _hardware(evidence)
+    doubt = _why_not_judged(evidence)
+    busy = evidence.share((evidence.split.busy & evidence.wall).length)
+    wall = microseconds(evidence.wall.length) or None
+    totals: dict[Column, Any] = {
+        VERDICT: "improvable" if findings else "unknown" if doubt else "healthy",
+        DEVICE: device,
+        PRODUCT: product,
+        HEALTH: counted(len(trace.warnings), "warning") if trace.warnings else "complete",
+        STEPS: len(trace.steps),
+        STEP_TIME: statistics.median(times) if times else None,
+        replace(FASTEST, data_only=len(times) < 2): min(times, default=None),
+        replace(SLOWEST, data_only=len(times) < 2): max(times, default=None),
+        replace(WALL, data_only=bool(times)): wall,
+        BUSY: 100 * busy if evidence.device and wall else None,
+        UNPROFILED: unprofiled,
+        OVERHEAD: overhead,
+    }
+    return Report(
+        f"Summary of {trace.source}",
+        totals=totals,
+        tables=[_phase_table(evidence), _top_operators(operators.tables["ops"], trace), steps],
+        findings=findings[:_MOST_FINDINGS],
+        warnings=trace.warnings,
+        notes=[*_notes(evidence, findings, doubt, overhead), *trace.notes],
+    )
+
+
+def _hardware(evidence: Evidence) -> tuple[str | None, str | None]:
+    trace, process = evidence.trace, evidence.trace.process
+    if evidence.device:
+        return evidence.device, trace.device_names.get(evidence.device) or None
+    if process is not None:
+        return process.device, process.device_name
+    on_cpu = len(trace.host) and not trace.has_device_time and not device_time_is_missing(trace)
+    return "cpu" if on_cpu else None, None
+
+
+def _profiler_overhead(trace: Trace) -> tuple[float | None, float | None]:
+    """The median unprofiled step, and how much longer the recorded ones took, in percent."""
+    steps = trace.process.steps if trace.process else []
+    recorded, unprofiled = (
+        [step.wall_ns for step in steps if step.phase == phase]
+        for phase in ("recorded", "unprofiled")
+    )
+    if not recorded or len(unprofiled) < _FEWEST_UNPROFILED_STEPS or not min(unprofiled):
+        return None, None
+    plain = statistics.median(unprofiled)
+    return microseconds(plain), 100 * (statistics.median(recorded) / plain - 1)
+
+
+def _step_table(evidence: Evidence) -> Table:
+    steps = evidence.trace.steps
+    start, end = step_bounds(evidence.trace)
+    begun, completed = completed_bounds(evidence.trace)
+    times = {ONE_STEP.key: completed - begun, HOST_ONLY.key: end - start}
+    for phase, column in PHASE_TIMES.items():
+        times[column.key] = evidence.phase_time[phase].within(start, end)
+    values = {key: (time / 1000).tolist() for key, time in times.items()}
+    columns = (STEP, ONE_STEP, HOST_ONLY, *PHASE_TIMES.values())
+    values[STEP.key] = [step.number for step in steps]
+    return Table("steps", "Steps", columns, values, data_only=True)
+
+
+def _phase_table(evidence: Evidence) -> Table:
+    trace, launched = evidence.trace, evidence.device_rows
+    phases = device_phases(trace, evidence.activity.phases)[launched]
+    on_device = sum_by(phases.astype(np.intp), trace.device.duration[launched], len(Phase))
+    on_host = [evidence.phase_time[phase].length for phase in Phase]
+    rows: list[dict[str, Any]] = [{"phase": phase.word} for phase in Phase]
+    for side, times in (("cpu", on_host), ("device", on_device.tolist())):
+        for row, time in zip(rows, times, strict=True) if any(times) else ():
+            row[f"{side}_us"] = microseconds(time)
+            row[f"{side}_per_step_us"] = (
+                microseconds(evidence.per_step(time)) if trace.steps else None
+            )
+            row[f"{side}_percent"] = 100 * time / sum(times)
+    stepped = bool(trace.steps)
+    columns = (
+        *(PHASE, replace(HOST_TIME, data_only=stepped), HOST_STEP, HOST_SHARE),
+        *(replace(DEVICE_TIME, data_only=stepped), DEVICE_STEP, DEVICE_SHARE),
+    )
+    return Table.from_rows(
+        "phases",
+        "Where the mean step goes" if stepped else "Where the time goes",
+        [column.for_device(trace.device_label) for column in columns],
+        [row for row in rows if row.get("cpu_us") or row.get("device_us")],
+    )
+
+
+def _top_operators(table: Table, trace: Trace) -> Table:
+    """The table of ``ops``, with fewer rows and columns in sight."""
+    shown = _OPERATOR_KEYS[:-2] if trace.has_device_time else _OPERATOR_KEYS
+    columns = [replace(column, data_only=column.key not in shown) for column in table.columns]
+    steps = len(trace.steps)
+    title = f"Top operators, over {steps:,} steps" if steps > 1 else "Top operators"
+    return replace(table, title=title, columns=columns, default_limit=_TOP_OPERATORS)
+
+
+def _why_not_judged(evidence: Evidence) -> str | None:
+    """What the trace lacks for a run without findings to be called healthy."""
+    trace = evidence.trace
+    if device_time_is_missing(trace):
+        return "the device's own work was not recorded"
+    if not evidence.wall.length or not len(evidence.activity.operators):
+        return "the trace holds no operators"
+    if not (trace.host.selected.all() and trace.device.selected.all()):
+        return "part of the trace was left out"
+    return None
+
+
+def _notes(
+    evidence: Evidence, findings: list[Finding], doubt: str | None, overhead: float | None
+) -> Iterator[str]:
+    trace = evidence.trace
+    if not findings and doubt:
+        yield f"Nothing was found to change, but {doubt}."
+    elif not findings:
+        yield (
+            "This run looks healthy: the trace shows no common way of losing time. "
+            "For the heaviest parts of the model, see `opscope modules` and `opscope lines`."
+        )
+    if lesser := findings[_MOST_FINDINGS:]:
+        yield f"Also found, with less at stake: {', '.join(f.code for f in lesser)}."
+    if len(evidence.devices) > 1:
+        yield (
+            f"Of {len(evidence.devices)} devices, this describes the busiest. "
+            "`opscope idle` shows each."
+        )
+    if evidence.device and trace.steps and evidence.wall.length > 1.1 * evidence.loop_time.length:
+        ahead = spell_time(microseconds(evidence.per_step(evidence.loop_time.length)))
+        yield f"The host runs ahead of the device: it issues a step in {ahead}."
+    if overhead is not None and overhead >= _NOTABLE_OVERHEAD_PERCENT:
+        yield "The profiler slows every operator, so small ones look costlier than they are."
+    if not trace.steps and evidence.wall.length:
+        yield "No steps are marked, so the figures cover the whole trace."

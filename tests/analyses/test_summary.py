@@ -1,0 +1,101 @@
+import pytest
+
+import opscope
+from opscope.model.run import ProcessRecord, StepTime
+from tests.support.commands import opscope as command
+from tests.support.traces import TraceBuilder, by_name
+
+NODE = "autograd::engine::evaluate_function: MmBackward0"
+
+
+def training(lengths=(1000, 1200, 1100)):
+    builder, at = TraceBuilder(), 0
+    for number, length in enumerate(lengths):
+        builder.step(number, at, length)
+        builder.label("enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__", at, 100)
+        builder.op("aten::mm", at + 110, 90).op("aten::relu", at + 250, 60)
+        builder.op(NODE, at + 320, 100, tid=2).op(NODE, at + 520, 200, tid=2)
+        builder.label("Optimizer.step#SGD.step", at + 800, 150)
+        at += length
+    return builder
+
+
+def test_step_time_and_its_split(tmp_path):
+    report = opscope.summary(training().load(tmp_path))
+    totals = report.totals
+    assert (totals["step_min_us"], totals["step_us"], totals["step_max_us"]) == (1000, 1100, 1200)
+    phases = by_name(report, "phases", "phase")
+    assert {phase: row["cpu_per_step_us"] for phase, row in phases.items()} == {
+        "data": 100,
+        "forward": 200,
+        "backward": 400,
+        "optimizer": 150,
+        "other": 250,
+    }
+    assert report.tables["steps"].values["other_us"] == [150, 350, 250]
+    assert (totals["device"], totals["verdict"]) == ("cpu", "healthy")
+    assert totals["overhead_percent"] is totals["busy_percent"] is None
+
+
+def test_a_step_lasts_until_the_device_has_done_it(tmp_path):
+    builder = TraceBuilder()
+    for number in range(3):
+        builder.step(number, number * 10, 10).op("aten::mm", number * 10, 5)
+        builder.kernel("gemm", 5 + number * 1000, 1000, launched=number * 10 + 1)
+    report = opscope.summary(builder.load(tmp_path))
+    assert report.tables["steps"].values["step_us"] == [1005, 1000, 1000]
+    assert any("runs ahead" in note for note in report.notes)
+
+
+def test_the_empty_step_that_a_profiler_opens_last_is_left_out(tmp_path):
+    totals = opscope.summary(training().step(3, 3300, 5).load(tmp_path)).totals
+    assert (totals["steps"], totals["step_min_us"]) == (3, 1000)
+
+
+def test_profiler_overhead_ignores_warm_up(tmp_path):
+    trace = training().load(tmp_path)
+    times = {"warmup": [9000], "recorded": [1400, 1500, 7000], "unprofiled": [900, 1000, 1100]}
+    steps = [StepTime(0, time * 1000, phase) for phase in times for time in times[phase]]
+    trace.process = ProcessRecord(pid=1, steps=steps)
+    totals = opscope.summary(trace).totals
+    assert (totals["unprofiled_step_us"], totals["overhead_percent"]) == (1000, 50)
+
+
+def test_narrowing_to_a_step(tmp_path):
+    report = opscope.summary(training().load(tmp_path).narrow(steps=[1]))
+    assert (report.totals["steps"], report.totals["wall_us"]) == (1, 1200)
+    assert sum(report.tables["phases"].values["cpu_us"]) == 1200
+    assert by_name(report)["aten::mm"]["calls"] == 1
+
+
+def test_a_run_whose_kernels_are_missing_is_not_called_healthy(tmp_path):
+    report = opscope.summary(training().runtime("cudaLaunchKernel", 120, 5).load(tmp_path))
+    assert (report.totals["verdict"], report.totals["trace_health"]) == ("unknown", "1 warning")
+    assert "healthy" not in report.render()
+
+
+@pytest.mark.parametrize("analysis", ["summary", "idle", "flops"])
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda folder: TraceBuilder().load(folder),
+        lambda folder: TraceBuilder().kernel("k", 0, 0).load(folder),
+        lambda folder: TraceBuilder().kernel("k", 0, 5).kernel("k", 9, 5).load(folder),
+        lambda folder: TraceBuilder().step(0, 0, 0).load(folder),
+        lambda folder: training().kernel("k", 130, 5, launched=120).load(folder).narrow(name="no"),
+    ],
+)
+def test_traces_with_next_to_nothing_render_in_every_format(tmp_path, analysis, trace):
+    report = getattr(opscope, analysis)(trace(tmp_path))
+    assert report.totals.get("verdict") != "healthy"
+    for format in ("text", "markdown", "csv", "json"):
+        assert "nan" not in report.render(format).lower().split()
+
+
+def test_it_fits_one_screen(tmp_path):
+    done = command("summary", training().write(tmp_path / "t.json"), env={"COLUMNS": "80"})
+    lines = done.stdout.splitlines()
+    assert len(lines) <= 40
+    assert max(map(len, lines)) <= 80
+    assert "looks healthy" in done.stdout
+    assert "aten::mm" in done.stdout
