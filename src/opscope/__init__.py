@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from torch.profiler import schedule as schedule
     from torch.profiler import tensorboard_trace_handler as tensorboard_trace_handler
 
+    from opscope.analyses.diff import diff as diff
     from opscope.analyses.flops import flops as flops
     from opscope.analyses.idle import idle as idle
     from opscope.analyses.lines import lines as lines
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from opscope.analyses.modules import modules as modules
     from opscope.analyses.ops import ops as ops
     from opscope.analyses.page import report as report
+    from opscope.analyses.ranks import ranks as ranks
     from opscope.analyses.summary import summary as summary
     from opscope.bench.cases import Workload as Workload
     from opscope.bench.cases import benchmark_case as benchmark_case
@@ -51,6 +53,7 @@ _HOMES = {
     "benchmark_case": "opscope.bench.cases",
     "best_device": "opscope.devices.choose",
     "default_device": "opscope.devices.default",
+    "diff": "opscope.analyses.diff",
     "key_averages": "opscope.capture.profiler",
     "export": "opscope.render.exports.export",
     "flops": "opscope.analyses.flops",
@@ -61,6 +64,7 @@ _HOMES = {
     "modules": "opscope.analyses.modules",
     "ops": "opscope.analyses.ops",
     "profile": "opscope.capture.profiler",
+    "ranks": "opscope.analyses.ranks",
     "record_function": "torch.profiler",
     "report": "opscope.analyses.page",
     "schedule": "torch.profiler",
