@@ -59,6 +59,8 @@ def test_profiler_overhead_ignores_warm_up(tmp_path):
     trace.process = ProcessRecord(pid=1, steps=steps)
     totals = opscope.summary(trace).totals
     assert (totals["unprofiled_step_us"], totals["overhead_percent"]) == (1000, 50)
+    trace.process.steps += [StepTime(0, 2_000_000, "unprofiled")] * 3
+    assert "within noise" in opscope.summary(trace).render()
 
 
 def test_narrowing_to_a_step(tmp_path):

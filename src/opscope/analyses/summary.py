@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -42,6 +42,13 @@ OVERHEAD = Column(
     "How much longer the median recorded step took than the median unprofiled one.",
     signed=True,
 )
+OVERHEAD_IN_DOUBT = Column(
+    "overhead_doubt",
+    "Profiler overhead",
+    Unit.TEXT,
+    "`within noise` if unprofiled steps were as slow; `not measured` if a run had too few.",
+)
+PEAK = Column("peak_bytes", "Peak memory", Unit.BYTES, "The most in use on the device at once.")
 HEALTH = Column("trace_health", "Trace", Unit.TEXT, "`complete`, or how many warnings there are.")
 VERDICT = Column(
     "verdict",
@@ -80,6 +87,12 @@ _FEWEST_UNPROFILED_STEPS = 2
 _NOTABLE_OVERHEAD_PERCENT = 25
 
 
+class _Overhead(NamedTuple):
+    unprofiled_us: float | None
+    percent: float | None
+    doubt: str | None
+
+
 def summary(trace: Trace) -> Report:
     """Step time, its split into phases, the top operators, and up to five findings.
 
@@ -92,7 +105,8 @@ def summary(trace: Trace) -> Report:
     findings = ranked_findings(evidence)
     steps = _step_table(evidence)
     times = steps.values["step_us"]
-    unprofiled, overhead = _profiler_overhead(trace)
+    overhead = _profiler_overhead(trace)
+    use = evidence.fullest
     device, product = _hardware(evidence)
     doubt = _why_not_judged(evidence)
     busy = evidence.share((evidence.split.busy & evidence.wall).length)
@@ -108,8 +122,10 @@ def summary(trace: Trace) -> Report:
         replace(SLOWEST, data_only=len(times) < 2): max(times, default=None),
         replace(WALL, data_only=bool(times)): wall,
         BUSY: 100 * busy if evidence.device and wall else None,
-        UNPROFILED: unprofiled,
-        OVERHEAD: overhead,
+        PEAK: int(use.level[use.peak]) if use and use.is_complete else None,
+        UNPROFILED: overhead.unprofiled_us,
+        replace(OVERHEAD, data_only=bool(overhead.doubt)): overhead.percent,
+        OVERHEAD_IN_DOUBT: overhead.doubt,
     }
     return Report(
         f"Summary of {trace.source}",
@@ -131,17 +147,18 @@ def _hardware(evidence: Evidence) -> tuple[str | None, str | None]:
     return "cpu" if on_cpu else None, None
 
 
-def _profiler_overhead(trace: Trace) -> tuple[float | None, float | None]:
-    """The median unprofiled step, and how much longer the recorded ones took, in percent."""
+def _profiler_overhead(trace: Trace) -> _Overhead:
     steps = trace.process.steps if trace.process else []
     recorded, unprofiled = (
         [step.wall_ns for step in steps if step.phase == phase]
         for phase in ("recorded", "unprofiled")
     )
     if not recorded or len(unprofiled) < _FEWEST_UNPROFILED_STEPS or not min(unprofiled):
-        return None, None
-    plain = statistics.median(unprofiled)
-    return microseconds(plain), 100 * (statistics.median(recorded) / plain - 1)
+        return _Overhead(None, None, "not measured" if recorded else None)
+    plain, profiled = statistics.median(unprofiled), statistics.median(recorded)
+    slow_anyway = statistics.quantiles(unprofiled, method="inclusive")[-1] >= profiled
+    percent = 100 * (profiled / plain - 1)
+    return _Overhead(microseconds(plain), percent, "within noise" if slow_anyway else None)
 
 
 def _step_table(evidence: Evidence) -> Table:
@@ -199,13 +216,15 @@ def _why_not_judged(evidence: Evidence) -> str | None:
         return "the device's own work was not recorded"
     if not evidence.wall.length or not len(evidence.activity.operators):
         return "the trace holds no operators"
+    if trace.process is not None and not trace.steps:
+        return "no step was recorded"
     if not (trace.host.selected.all() and trace.device.selected.all()):
         return "part of the trace was left out"
     return None
 
 
 def _notes(
-    evidence: Evidence, findings: list[Finding], doubt: str | None, overhead: float | None
+    evidence: Evidence, findings: list[Finding], doubt: str | None, overhead: _Overhead
 ) -> Iterator[str]:
     trace = evidence.trace
     if not findings and doubt:
@@ -225,7 +244,7 @@ def _notes(
     if evidence.device and trace.steps and evidence.wall.length > 1.1 * evidence.loop_time.length:
         ahead = spell_time(microseconds(evidence.per_step(evidence.loop_time.length)))
         yield f"The host runs ahead of the device: it issues a step in {ahead}."
-    if overhead is not None and overhead >= _NOTABLE_OVERHEAD_PERCENT:
+    if not overhead.doubt and (overhead.percent or 0) >= _NOTABLE_OVERHEAD_PERCENT:
         yield "The profiler slows every operator, so small ones look costlier than they are."
     if not trace.steps and evidence.wall.length:
         yield "No steps are marked, so the figures cover the whole trace."

@@ -4,6 +4,7 @@ import argparse
 import math
 import re
 from pathlib import Path
+from typing import Any
 
 from opscope.cli.output import add_report_options, emit
 from opscope.cli.traces import add_trace_options, load_trace
@@ -15,6 +16,12 @@ _RATE = re.compile(r"(?P<number>(\d+\.?\d*|\.\d+)(e[+-]?\d+)?)(?P<prefix>[KMGTP]
 def configure(parser: argparse.ArgumentParser) -> None:
     """Add the command's arguments."""
     add_trace_options(parser)
+    add_peak_options(parser)
+    add_report_options(parser)
+
+
+def add_peak_options(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that give a device's peak rates."""
     group = parser.add_argument_group("peaks")
     group.add_argument(
         "--peaks",
@@ -38,18 +45,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="RATE",
         help="the peak of the device's memory in bytes per second, such as 2039G",
     )
-    add_report_options(parser)
+
+
+def peak_arguments(args: argparse.Namespace) -> dict[str, Any]:
+    """The keyword arguments of ``flops`` that those flags stand for."""
+    from opscope.analyses.peak_rates import ANY_DTYPE
+
+    given = {dtype or ANY_DTYPE: rate for dtype, rate in args.peak_flops}
+    return {"peaks": args.peaks, "peak_flops": given, "peak_bandwidth": args.peak_bandwidth}
 
 
 def execute(args: argparse.Namespace) -> int:
     """Print the report."""
     trace = load_trace(args)
     from opscope.analyses.flops import flops
-    from opscope.analyses.peak_rates import ANY_DTYPE
 
-    given = {dtype or ANY_DTYPE: rate for dtype, rate in args.peak_flops}
-    report = flops(trace, peaks=args.peaks, peak_flops=given, peak_bandwidth=args.peak_bandwidth)
-    emit(report, args)
+    emit(flops(trace, **peak_arguments(args)), args)
     return 0
 
 

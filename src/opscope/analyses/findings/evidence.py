@@ -11,6 +11,7 @@ from opscope.analyses.attribution import attribute
 from opscope.analyses.coverage import BusySplit, Coverage, rows_by_device, split_busy
 from opscope.analyses.gaps import Pieces, find_gaps
 from opscope.analyses.host_activity import HostActivity
+from opscope.analyses.memory_use import MemoryUse, memory_uses
 from opscope.analyses.step_split import (
     completed_bounds,
     extent,
@@ -77,6 +78,18 @@ class Evidence:
         pieces = find_gaps(self.activity, self._all_device_rows).pieces
         index, start, end = self.wall.pieces(pieces.start, pieces.start + pieces.duration)
         return Pieces.of(start, end, pieces.cause[index], pieces.row[index])
+
+    @cached_property
+    def memory(self) -> list[MemoryUse]:
+        """Each device's use of memory in each window; empty if it was not recorded."""
+        trace = self.trace
+        return memory_uses(trace, attribute(trace).headers) if len(trace.memory) else []
+
+    @cached_property
+    def fullest(self) -> MemoryUse | None:
+        """The use of the judged device, or else of the CPU, in the window with the highest peak."""
+        uses = [use for use in self.memory if use.device == (self.device or "cpu")]
+        return max(uses, key=lambda use: int(use.level[use.peak]), default=None)
 
     def of_loop(self, rows: Rows) -> Rows:
         """Those of the host rows that are selected and that the loop ran during the steps."""

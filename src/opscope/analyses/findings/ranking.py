@@ -2,6 +2,7 @@
 
 from opscope.analyses.findings import on_device, on_host
 from opscope.analyses.findings.evidence import Evidence
+from opscope.analyses.findings.in_memory import large_temporary
 from opscope.analyses.hardware import device_time_is_missing
 from opscope.analyses.memory_findings import memory_findings
 from opscope.model.report import Finding
@@ -24,7 +25,7 @@ _WITH_A_DEVICE = (
 
 
 def ranked_findings(evidence: Evidence) -> list[Finding]:
-    """What will end the run comes first; then the most time at stake."""
+    """What will end the run comes first; then the most time at stake; then what costs none."""
     checks = [*_ALWAYS, *(_WITH_A_DEVICE if evidence.device else ())]
     if not device_time_is_missing(evidence.trace):
         checks.append(on_host.unfused_optimizer)
@@ -33,4 +34,5 @@ def ranked_findings(evidence: Evidence) -> list[Finding]:
         explained = sum(f.at_stake_us or 0 for f in timed if f.code != "exposed_communication")
         timed += on_device.unexplained_idling(evidence, explained)
     timed.sort(key=lambda finding: -(finding.at_stake_us or 0))
-    return [*memory_findings(evidence.trace), *timed]
+    peak = large_temporary(evidence, evidence.fullest) if evidence.fullest else ()
+    return [*memory_findings(evidence.trace, evidence.memory), *timed, *peak]
