@@ -35,6 +35,65 @@ def million_event_trace() -> Path:
     return path
 
 
+# One operator with its launch, kernel and two flows, laid out as Kineto writes them.
+_OPERATOR = """
+  {
+    "ph": "X", "cat": "cpu_op", "name": "aten::op%(kind)d", "pid": 4321, "tid": 4321,
+    "ts": %(at)d.125, "dur": 30.250,
+    "args": {
+      "External id": %(id)d,"Record function id": 0, "Concrete Inputs": ["", ""], \
+"Input type": ["float", "float"], "Input Dims": [[64, %(kind)d], [%(kind)d, 96]], "Ev Idx": %(id)d
+    }
+  },"""
+_LAUNCH = """
+  {
+    "ph": "X", "cat": "kernel", "name": "void at::native::elementwise_kernel<128, %(kind)d>(int)", \
+"pid": 0, "tid": 7,
+    "ts": %(at)d.900, "dur": 21.500,
+    "args": {
+      "External id": %(id)d, "queued": 0, "device": 0, "context": 1, "stream": 7, \
+"correlation": %(id)d, "registers per thread": 32, "shared memory": 0, "blocks per SM": 1.185185, \
+"warps per SM": 4.740741, "grid": [128, 1, 1], "block": [128, 1, 1]
+    }
+  },
+  {
+    "ph": "f", "id": %(id)d, "pid": 0, "tid": 7, "ts": %(at)d.900,
+    "cat": "ac2g", "name": "ac2g", "bp": "e"
+  },
+  {
+    "ph": "X", "cat": "cuda_runtime", "name": "cudaLaunchKernel", "pid": 4321, "tid": 4321,
+    "ts": %(at)d.250, "dur": 0.500,
+    "args": {
+      "External id": %(id)d, "cbid": 211, "correlation": %(id)d
+    }
+  },
+  {
+    "ph": "s", "id": %(id)d, "pid": 4321, "tid": 4321, "ts": %(at)d.250,
+    "cat": "ac2g", "name": "ac2g"
+  },"""
+
+
+def generated_trace(events: int, ending: str = ".json") -> Path:
+    """A CUDA trace of any size, in which one operator in four launches a kernel."""
+    path = FOLDER / f"generated-{events}{ending}"
+    if path.exists():
+        return path
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{path.name}.partial")
+    packed = ending.endswith(".gz")
+    with gzip.open(partial, "wt", compresslevel=1) if packed else partial.open("w") as file:
+        file.write('{\n  "schemaVersion": 1,\n  "traceEvents": [')
+        for template, stride in ((_OPERATOR, 1), (_LAUNCH, 4)):
+            file.writelines(
+                template % {"id": number, "kind": number % 101, "at": 4 * 10**12 + 40 * number}
+                for number in range(1, events // 2, stride)
+            )
+        file.write(
+            '\n  {"ph": "M", "name": "process_name", "pid": 0, "args": {"name": "python"}}]}'
+        )
+    return partial.replace(path)
+
+
 def _record_here(path: Path, tabulate: bool) -> dict[str, float]:
     import resource
 

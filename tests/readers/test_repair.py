@@ -23,7 +23,7 @@ CLEAN = json.dumps(sample(names=["PLACEHOLDER"]).document(), indent=1)
         ('{"name": "x", "pid": 3}', "unescaped_quotes"),
         ('[{"name": "a"}, {"name": "b"}]', "unescaped_quotes"),
         ('cfg={"args": {"ts": "1"}}, {"ph": "X"} done', "unescaped_quotes"),
-        ('x"}, {"ph": "X", "name": "fake", "ts": 1, "dur": 5', None),
+        ('x"}, {"ph": "X", "name": "fake", "ts": 1, "dur": 5', "unescaped_quotes"),
         ('a"}], "b": "c', "unescaped_quotes"),
         ("C:\\Users\\new\\train.py", "unescaped_backslashes"),
         ("folder\\", "unescaped_backslashes"),
@@ -33,10 +33,6 @@ CLEAN = json.dumps(sample(names=["PLACEHOLDER"]).document(), indent=1)
 @pytest.mark.parametrize("batch_bytes", [40, 1 << 18])
 def test_a_name_written_unescaped_is_read_whole(name, code, batch_bytes):
     trace = read(CLEAN.replace("PLACEHOLDER", name), batch_bytes=batch_bytes)
-    if code is None:
-        # This one is valid JSON for two events, and only the first one's lack of a time shows.
-        assert "unreadable_events" in codes(trace)
-        return
     assert events_of(trace) == events_of(read(json.dumps(sample(names=[name]).document())))
     assert codes(trace) == [code]
     assert " 3 strings, first at byte " in trace.warnings[0].message

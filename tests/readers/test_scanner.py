@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from opscope import OpscopeError
 from opscope.readers.read import read_trace
-from tests.support.samples import answer, events_of, read, sample
+from tests.support.samples import AWKWARD_NAMES, answer, events_of, read, sample
 from tests.support.traces import codes
 
 CLEAN = json.dumps(sample().document())
@@ -78,7 +78,7 @@ def test_no_valid_name_is_taken_for_a_boundary(names, size):
 
 @pytest.mark.parametrize("compress", [bytes, gzip.compress])
 def test_every_truncation_gives_a_subset_or_a_clear_error(compress):
-    content = compress(json.dumps(sample(steps=1).document()).encode())
+    content = compress(json.dumps(sample(steps=1, names=AWKWARD_NAMES[:2]).document()).encode())
     whole, most = set(events_of(read(content))), 0
     for length in range(len(content)):
         try:

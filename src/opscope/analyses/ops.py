@@ -148,8 +148,13 @@ def _missing_groupings(labels: Figures) -> list[Notice]:
 
 def _operator_figures(trace: Trace, group: Rows, labels: Figures) -> Figures:
     host, memory, size = trace.host, trace.memory, len(labels["name"])
-    own_group = np.where(host.selected, group, -1).astype(np.intp)
-    call_group = np.where(costs.counted_calls(trace), own_group, -1)
+    is_call = costs.counted_calls(trace)
+    call_group = np.where(is_call, group, -1).astype(np.intp)
+    own_group = call_group.copy()
+    # A merged row adds its own cost to the call that it is part of, which directly precedes it.
+    merged = np.flatnonzero(host.selected & ~is_call)
+    run_start = np.maximum.accumulate(np.where(np.diff(merged, prepend=-2) > 1, merged, 0))
+    own_group[merged] = call_group[run_start - 1]
     figures = {**labels, "calls": np.bincount(call_group + 1, minlength=size + 1)[1:]}
 
     def add(own_key: str, total_key: str, cost: costs.Cost) -> None:

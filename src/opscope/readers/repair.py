@@ -53,6 +53,8 @@ class _State:
     #: The brackets that will close what is open, outermost first.
     closers: bytes = b""
     first_member: bool = True
+    #: An event has each of its own keys once, so a second one stood inside a string.
+    event_keys: tuple[bytes, ...] = ()
     pieces: int = 0
     faults: int = 0
 
@@ -130,6 +132,10 @@ class _Repairer:
             key = _KEY.match(self.text, state.position)
             if key is None:
                 raise _DeadEndError
+            if self.is_event and len(state.closers) == 1 and re.match(EVENT_KEY, key[0]):
+                if key[1] in state.event_keys:
+                    raise _DeadEndError
+                state.event_keys += (key[1],)
             self._write(self._quoted(key[1] or key[2] or b"") + b":", key.end())
         self._value()
 

@@ -57,7 +57,7 @@ class _Window:
         self._to_trace_time = opened - trace.first_timestamps[number]
         self._to_written_time = trace.first_timestamps[0]
         tables = list(trace.span_tables().values())
-        self._narrowed = not all(table.selected.all() for table in (*tables, trace.memory))
+        self._narrowed = not all(table.selected.all() for table in tables)
         chosen = [t.selected & (t.start >= opened) & (t.start <= closed) for t in tables]
         if len(trace.files) == 1:
             chosen = [table.selected for table in tables]

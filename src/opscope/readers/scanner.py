@@ -30,6 +30,8 @@ _MOST_UNREADABLE = 1000
 _EVENTS_START = re.compile(rb'"traceEvents"\s*:\s*\[')
 _BOUNDARY = re.compile(rb"\}\s*,\s*(?=\{)")
 _EVENT_END = re.compile(rb"\}(?=[\s,]*(?:\{[\s,]*" + EVENT_KEY + rb"|\]\s*(?:[,}]|\Z)|\Z))")
+_PHASE = re.compile(rb'"ph"\s*:')
+_HALF_TOKEN = re.compile(rb"[-+.\\\w]{0,16}\Z")
 _GAP = re.compile(rb"[\s,]*")
 _skip_json = json.JSONDecoder(parse_int=str, parse_float=str).raw_decode
 
@@ -39,6 +41,9 @@ class Batch(NamedTuple):
 
     events: list[Event]
     text: bytes
+
+
+_NOTHING = Batch([], b"[]")
 
 
 class Scanner:
@@ -57,7 +62,10 @@ class Scanner:
         self._dropped = 0
         self._exhausted = False
         self._events_read = 0
+        self._pieces_skipped = 0
         self._bare_array = False
+        #: After skipping garbage we may be anywhere, even inside an event, until a whole one.
+        self._adrift = False
 
     @property
     def offset(self) -> int:
@@ -68,7 +76,7 @@ class Scanner:
         self.find_events()
         size, commas_due = self._batch_bytes, 0
         while self._next_item(commas_due):
-            batch = self._whole_batch(size)
+            batch = None if self._adrift else self._whole_batch(size)
             if batch is not None:
                 size = min(size * 2, self._batch_bytes)
             elif size > _SMALLEST_BATCH:
@@ -174,6 +182,8 @@ class Scanner:
         if not first:
             self._damage.add("truncated", at_byte(self.offset))
             return False
+        if self._adrift and (first != b"]" or _PHASE.search(self._peek(BATCH_BYTES))):
+            return True
         if commas != (0 if first == b"]" else commas_due):
             self._damage.add("stray_commas", at_byte(self.offset))
         if first != b"]":
@@ -208,26 +218,33 @@ class Scanner:
     def _single_event(self) -> Batch:
         """Read one event by whatever means it takes, or pass it over."""
         length = self._valid_length()
+        if length is None:
+            # The rest is half an event, which `_next_item` reports as truncation.
+            self._position = len(self._text)
+            return _NOTHING
         batch = self._decode(self._peek(length), []) if length else None
         if batch is None or not batch.events[0].complete:
             batch, length = self._repaired() or (batch, length)
-        if batch is not None:
+        if batch is not None and (batch.events[0].complete or not self._adrift):
             self._position += length
+            self._adrift = False
             return batch
 
         end = self._search(_EVENT_END, 0)
         if not length and (end is None or self._ends_text(end[1])):
-            # The rest is half an event, which `_next_item` reports as truncation.
             self._position = len(self._text)
-        else:
+            return _NOTHING
+        if not self._adrift or _PHASE.search(self._peek(end[1] if end else length)):
             self._damage.add("unreadable_events", at_byte(self.offset))
-            self._position += length or (end[1] if end else 1)
-            if self._damage.count("unreadable_events") > _MOST_UNREADABLE + self._events_read:
-                raise TraceError("is not a trace, or is damaged past repair: few events read.")
-        return Batch([], b"[]")
+        self._position += length or (end[1] if end else 1)
+        self._adrift = True
+        self._pieces_skipped += 1
+        if self._pieces_skipped > _MOST_UNREADABLE + self._events_read:
+            raise TraceError("is not a trace, or is damaged past repair: few events can be read.")
+        return _NOTHING
 
-    def _valid_length(self) -> int:
-        """The length of the valid JSON object that starts here, or 0."""
+    def _valid_length(self) -> int | None:
+        """The length of the valid JSON object here; 0 if it is invalid, None if it is cut off."""
         size = _SMALLEST_BATCH
         while (window := self._peek(size)).startswith(b"{"):
             try:
@@ -237,9 +254,12 @@ class Scanner:
                 _check_depth(window)
                 break
             except json.JSONDecodeError as error:
-                ran_out = error.pos >= len(window) - 16 or error.msg.startswith("Unterminated")
-                if not ran_out or len(window) < size:
+                if not (
+                    error.msg.startswith("Unterminated") or _HALF_TOKEN.match(window, error.pos)
+                ):
                     break
+                if len(window) < size:
+                    return None
                 EVENT_BYTES.check(size)
                 size = min(size * 4, EVENT_BYTES.value + 1)
             else:

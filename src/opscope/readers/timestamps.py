@@ -25,7 +25,7 @@ def durations(values: list[float]) -> Integers:
 
 def nanoseconds(values: list[Raw]) -> Integers:
     """Parse JSON numbers by their digits, quoted or not, to the nearest nanosecond."""
-    text = b",".join(values)  # type: ignore[arg-type]  # Raw is a buffer.
+    text = b",".join(values)
     if b'"' in text:
         text = text.replace(b'"', b"")
     parsed = _plain_decimals(text, len(values)) if values else None
