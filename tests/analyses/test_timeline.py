@@ -20,13 +20,13 @@ def launchers(boxes):
 def test_streams_then_threads_with_launch_links_and_details(tmp_path):
     built = TraceBuilder().step(7, 0, 100).op("mm", 10, 20, args={"Input Dims": [[2, 3]]})
     boxes = timeline(built.kernel("gemm", 40, 5, launched=15).load(tmp_path))
-    assert rows_of(boxes) == [["gemm"], ["ProfilerStep*"], ["mm"], ["cudaLaunchKernel"]]
+    assert rows_of(boxes) == [["gemm"], ["ProfilerStep#7"], ["mm"], ["cudaLaunchKernel"]]
     assert boxes.start_ns.tolist() == [40_000, 0, 10_000, 15_000]
     assert "cuda:0" in boxes.tracks[0].name
     assert launchers(boxes) == {"gemm": "mm"}
     assert [boxes.details[detail] for detail in boxes.detail] == [
         "",
-        "step 7",
+        "",
         "shapes [[2, 3]]",
         "",
     ]

@@ -60,12 +60,14 @@ def report(
     by_module = modules(trace)
     # The page folds the tree itself.
     by_module.notes = [note for note in by_module.notes if "--fold" not in note]
+    lines = by_line.lines(trace)
+    lines.tables["lines"] = _leading_with(lines.tables["lines"], "file", "line", "text")
     sections = [
         Section("summary", "Summary", _summary(trace, ranks)),
         Section("ops", "Operators", _operators(trace, operators)),
         _kernels(trace, operators),
         _unless_unrecorded("modules", "Modules", by_module),
-        _unless_unrecorded("lines", "Source lines", by_line.lines(trace)),
+        _unless_unrecorded("lines", "Source lines", lines),
         Section("flame", "Flame graph", boxes=graphs, missing=None if graphs else _NO_EVENTS),
         Section("timeline", "Timeline", boxes=[drawn])
         if drawn
@@ -114,14 +116,17 @@ def _summary(trace: Trace, ranks: Report | None) -> Report:
     return _with_charts(shown, page_charts.steps_and_phases(shown))
 
 
+def _leading_with(table: Table, *keys: str) -> Table:
+    """Put what tells the rows apart first, where it shows without scrolling."""
+    return replace(table, columns=sorted(table.columns, key=lambda c: c.key not in keys))
+
+
 def _operators(trace: Trace, operators: Report) -> Report:
     tables = [replace(operators.tables["ops"], title="By name")]
     if any(inputs.shapes for inputs in trace.inputs):
         by_shape = ops(trace, by="shape").tables["ops"]
-        # Beside the name, where it tells the rows apart without scrolling.
-        first, *others = by_shape.columns
-        columns = [first, *sorted(others, key=lambda column: column.key != "shapes")]
-        tables.append(replace(by_shape, name="shapes", title="By input shapes", columns=columns))
+        by_shape = _leading_with(by_shape, "name", "shapes")
+        tables.append(replace(by_shape, name="shapes", title="By input shapes"))
     totals = {column: operators.totals[column.key] for column in operators.total_columns}
     return Report(operators.title, totals=totals, tables=tables, notes=operators.notes)
 

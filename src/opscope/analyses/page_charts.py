@@ -29,9 +29,7 @@ def device_time(report: Report) -> Iterator[Chart]:
     series = "device" if len(devices) > 1 else None
     yield Chart("bars", "Idle time by cause", causes, "cause", ["idle_us"], series, ["gaps"])
     parts = (idle.COMPUTE, idle.COPIES, idle.EXPOSED, idle.OVERLAPPED, idle.IDLE)
-    keys = [column.key for column in parts if any(devices.values[column.key])]
-    if keys:
-        yield Chart("columns", "Each device's time", devices, "device", keys)
+    yield Chart("columns", "Each device's time", devices, "device", [part.key for part in parts])
 
 
 def roofline(report: Report) -> Iterator[Chart]:

@@ -58,9 +58,9 @@ def timeline(trace: Trace, *, most_events: int = MOST_EVENTS) -> Boxes | None:
     def column(name: str) -> NDArray[Any]:
         return np.concatenate([getattr(layers[field].table, name)[rows] for field, rows in pieces])
 
-    used, name = np.unique(column("name"), return_inverse=True)
-    details = _Details(trace)
-    detail = np.concatenate([details.of(field, rows) for field, rows in pieces])
+    start, kind = column("start"), column("kind")
+    name, names = _names(trace, column("name"), kind, start)
+    detail, details = _details(trace, pieces)
     note = None
     if resolution is not None:
         note = (
@@ -72,14 +72,14 @@ def timeline(trace: Trace, *, most_events: int = MOST_EVENTS) -> Boxes | None:
         title="Timeline",
         is_timeline=True,
         tracks=tracks,
-        start_ns=column("start"),
+        start_ns=start,
         duration_ns=column("duration"),
         name=name,
-        names=[trace.names[index] for index in used.tolist()],
-        category=category_of(column("kind")),
+        names=names,
+        category=category_of(kind),
         categories=CATEGORIES,
         detail=detail,
-        details=list(details.numbers),
+        details=details,
         launcher=np.concatenate(
             [
                 launcher_boxes[field][rows] if field in launcher_boxes else np.full(len(rows), -1)
@@ -199,38 +199,38 @@ def _lanes(table: Spans, rows: Rows) -> list[Rows]:
     return [np.array(lane) for lane in lanes]
 
 
-class _Details:
-    """Interns the line shown with an event: a step's number, input shapes or a copy's size."""
+def _names(
+    trace: Trace, name: Rows, kind: NDArray[np.uint8], start: Integers
+) -> tuple[Rows, list[str]]:
+    """The names in use and each box's among them, with a step's number restored."""
+    used, positions = np.unique(name, return_inverse=True)
+    names = [trace.names[index] for index in used.tolist()]
+    numbers = {step.start: step.number for step in trace.steps}
+    for box in np.flatnonzero(kind == Kind.STEP).tolist():
+        if (number := numbers.get(int(start[box]))) is not None:
+            positions[box] = len(names)
+            names.append(f"ProfilerStep#{number}")
+    return positions, names
 
-    def __init__(self, trace: Trace) -> None:
-        self.trace = trace
-        self.numbers = {"": 0}
-        self.step_numbers = {step.start: step.number for step in trace.steps}
 
-    def of(self, field: str, rows: Rows) -> Integers:
-        host = self.trace.host
-        if field == "device":
-            return self._spelled(self.trace.device.size[rows], _size_text)
-        if field != "host":
+def _details(trace: Trace, pieces: list[tuple[str, Rows]]) -> tuple[Rows, list[str]]:
+    """The line shown with each box, an operator's shapes or a copy's size, interned."""
+    numbers = {"": 0}
+
+    def interned(field: str, rows: Rows) -> Integers:
+        if field == "host":
+            distinct, positions = np.unique(trace.host.inputs[rows], return_inverse=True)
+            texts = [_shapes_text(trace.inputs[index].shapes) for index in distinct.tolist()]
+        elif field == "device":
+            distinct, positions = np.unique(trace.device.size[rows], return_inverse=True)
+            texts = [spell_bytes(size) if size >= 0 else "" for size in distinct.tolist()]
+        else:
             return np.zeros(len(rows), np.int64)
-        numbers = self._spelled(host.inputs[rows], self._shapes_text)
-        steps = host.kind[rows] == Kind.STEP
-        numbers[steps] = self._spelled(host.start[rows[steps]], self._step_text)
-        return numbers
+        return np.array([numbers.setdefault(text, len(numbers)) for text in texts])[positions]
 
-    def _spelled(self, values: NDArray[Any], spell: Any) -> Integers:
-        distinct, positions = np.unique(values, return_inverse=True)
-        numbers = [self.numbers.setdefault(spell(v), len(self.numbers)) for v in distinct.tolist()]
-        return np.array(numbers, np.int64)[positions]
-
-    def _shapes_text(self, index: int) -> str:
-        shapes = self.trace.inputs[index].shapes
-        text = f"shapes {shapes}" if any(shapes) else ""
-        return text if len(text) <= _LONGEST_DETAIL else text[:_LONGEST_DETAIL] + "…"
-
-    def _step_text(self, start: int) -> str:
-        return f"step {self.step_numbers[start]}" if start in self.step_numbers else ""
+    return np.concatenate([interned(*piece) for piece in pieces]), list(numbers)
 
 
-def _size_text(size: int) -> str:
-    return spell_bytes(size) if size >= 0 else ""
+def _shapes_text(shapes: list[Any]) -> str:
+    text = f"shapes {shapes}" if any(shapes) else ""
+    return text if len(text) <= _LONGEST_DETAIL else text[:_LONGEST_DETAIL] + "…"

@@ -55,6 +55,7 @@ def page_file(tmp_path_factory):
     operators = replace(operators, values={**operators.values, "time_us": times})
     lines = [{"file": "train.py", "line": line} for line in range(1, 80)]
     nodes = [("model", 0, 9), ("small", 1, 1), ("leaf", 2, 1), ("large", 1, 8), ("rest", 0, 20)]
+    nodes += [("rest.a", 1, 2), ("rest.b", 1, 1)]
     tree = Table.from_rows(
         "modules",
         "Modules",
@@ -119,9 +120,9 @@ def test_sort_search_page_and_download(tab):
 def test_a_tree_sorts_siblings_folds_and_keeps_ancestors_in_a_search(tab):
     section = go_to(tab, "modules")
     section.get_by_role("button", name="Self CPU").click()
-    assert first_cells(section) == ["rest", "model", "large", "small", "leaf"]
-    section.locator(".toggle").first.click()
-    assert first_cells(section) == ["rest", "model"]
+    assert first_cells(section) == ["rest", "rest.a", "rest.b", "model", "large", "small", "leaf"]
+    section.locator(".toggle").nth(1).click()
+    assert first_cells(section) == ["rest", "rest.a", "rest.b", "model"]
     section.get_by_role("searchbox").fill("leaf")
     assert first_cells(section) == ["model", "small", "leaf"]
 

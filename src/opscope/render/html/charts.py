@@ -1,5 +1,6 @@
 """A :class:`Chart` as a plotly figure. The page adds the theme's colours."""
 
+import math
 from collections.abc import Iterator, Sequence
 from html import escape
 from typing import Any, NamedTuple
@@ -39,7 +40,8 @@ class _Axis:
         units = _AXIS_UNITS.get(unit, [(1, "")])
         self.divisor, symbol = max((u for u in units if u[0] <= largest), default=units[0])
         text = f"{title} ({symbol})" if title and symbol else title or symbol
-        self.layout = {"title": {"text": _label(text)}}
+        self.title = _label(text)
+        self.layout = _titled(text)
 
     def scale(self, values: Sequence[Any]) -> list[float | None]:
         return [value / self.divisor if is_known(value) else None for value in values]
@@ -48,6 +50,10 @@ class _Axis:
 def _label(text: str) -> str:
     # plotly reads a subset of HTML in every label, links included.
     return escape(visible(text), quote=False)
+
+
+def _titled(text: str) -> Figure:
+    return {"title": {"text": _label(text), "standoff": 8}}
 
 
 def chart_data(chart: Chart) -> Figure | None:
@@ -123,7 +129,7 @@ class _Plot:
         if len(labels) <= _MOST_CATEGORY_TICKS:
             axis["dtick"] = 1
         if self.x.unit not in TEXT_UNITS:
-            axis["title"] = {"text": _label(self.x.title)}
+            axis |= _titled(self.x.title)
         return axis
 
     def bars(self) -> Figure:
@@ -145,7 +151,7 @@ class _Plot:
             distinct = len(set(trace[along])) == len(rows)
             if distinct and (lying or (len(self.series) == 1 and len(labels) <= _MOST_TEXTS)):
                 trace["text"] = [self._spelled(series.column.key, row) for row in rows]
-                trace |= {"textposition": "auto", "textangle": 0, "cliponaxis": False}
+                trace |= {"textposition": "outside", "constraintext": "none", "cliponaxis": False}
             data.append(trace)
         layout: Figure = {
             "barmode": "group" if lying else "relative",
@@ -154,7 +160,7 @@ class _Plot:
         }
         if lying:
             layout["yaxis"]["autorange"] = "reversed"
-            layout["height"] = 110 + max(28, 18 * len(self.series)) * len(labels)
+            layout["height"] = 110 + max(28, 20 * len(self.series)) * len(labels)
         elif len(labels) < 4:
             layout["xaxis"]["range"] = [len(labels) / 2 - 2.5, len(labels) / 2 + 1.5]
         note = f"The first {len(labels)} of {len(every):,}." if labels != every else None
@@ -182,13 +188,13 @@ class _Plot:
             "hoverongaps": False,
             "xgap": 2,
             "ygap": 2,
-            "colorbar": {"thickness": 12, "outlinewidth": 0, **self.y_axis.layout},
+            "colorbar": {"thickness": 12, "outlinewidth": 0, "title": {"text": self.y_axis.title}},
         }
         if len(self.series) <= 10 and len(labels) <= 24:
             trace |= {"text": texts, "texttemplate": "%{text}"}
         title = self.columns[self.chart.series].title if self.chart.series else ""
         layout = {
-            "xaxis": {"type": "category", "showgrid": False, "title": {"text": _label(title)}},
+            "xaxis": {"type": "category", "showgrid": False, **_titled(title)},
             "yaxis": self._category_axis(list(labels.values())) | {"autorange": "reversed"},
             "height": min(110 + 28 * max(len(labels), 3), 720),
         }
@@ -222,12 +228,17 @@ class _Plot:
             }
             for guide in self.chart.guides
         ]
-        scale = (
-            {"rangemode": "tozero"} if is_level else {"type": "log", "minorloglabels": "complete"}
-        )
         layout = {
-            "xaxis": x_axis.layout | ({} if is_level else scale),
-            "yaxis": self.y_axis.layout | scale,
+            "xaxis": x_axis.layout | ({} if is_level else _logarithmic(data, "x")),
+            "yaxis": self.y_axis.layout
+            | ({"rangemode": "tozero"} if is_level else _logarithmic(data, "y")),
             "height": _HEIGHT + (20 if is_level else 100),
         }
         return {"data": data, "layout": layout}
+
+
+def _logarithmic(data: list[Figure], axis: str) -> Figure:
+    """With room around the values, so that a few alike do not look far apart."""
+    powers = [math.log10(value) for trace in data for value in trace[axis] if value > 0] or [0]
+    ends = [min(powers) - 0.4, max(powers) + 0.4]
+    return {"type": "log", "range": ends, "minorloglabels": "complete"}

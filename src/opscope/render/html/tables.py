@@ -11,7 +11,10 @@ from opscope.render.names import shorten_all
 from opscope.render.view import TableView
 
 FIRST_ROWS = 25
-_LONGEST_NAME = 64
+# Characters across a laptop's screen, of which each other column takes about ten.
+_TABLE_WIDTH = 140
+_NAME_WIDTHS = range(40, 91)
+_PATH_WIDTH = 28
 _UNITS_WITH_BARS = (Unit.MICROSECONDS, Unit.BYTES, Unit.PERCENT, Unit.FLOPS)
 
 
@@ -40,11 +43,14 @@ def _column_data(view: TableView, column: Column) -> dict[str, Any]:
         "meaning": column.meaning,
         "style": column.unit.value if column.unit in TEXT_UNITS else "figure",
         "cells": cells,
+        "essential": not column.drop_order,
     }
     values = view.values(column)
-    if column.unit in (Unit.NAME, Unit.PATH):
-        longest = _LONGEST_NAME if column.unit is Unit.NAME else _LONGEST_NAME // 2
-        if (short := shorten_all(cells, column.unit, longest)) != cells:
+    # Shapes and stacks are lists, and have short forms. Source text is wrapped instead.
+    is_list = column.unit is Unit.CODE and any(isinstance(value, list) for value in values)
+    if column.unit in (Unit.NAME, Unit.PATH) or is_list:
+        data["style"] = "name"
+        if (short := shorten_all(cells, column.unit, _longest(view, column))) != cells:
             data |= {"cells": short, "whole": cells}
     elif column.unit not in TEXT_UNITS and not any(
         isinstance(value, str | list | tuple) for value in values
@@ -54,3 +60,11 @@ def _column_data(view: TableView, column: Column) -> dict[str, Any]:
             largest = max((abs(value) for value in values if is_known(value)), default=0)
             data["fullBar"] = max(largest, 100) if column.unit is Unit.PERCENT else largest
     return data
+
+
+def _longest(view: TableView, column: Column) -> int:
+    if column.unit is Unit.PATH:
+        return _PATH_WIDTH
+    names = sum(other.unit in (Unit.NAME, Unit.CODE) for other in view.columns)
+    share = (_TABLE_WIDTH - 10 * (len(view.columns) - names)) // names
+    return min(max(share, _NAME_WIDTHS[0]), _NAME_WIDTHS[-1])

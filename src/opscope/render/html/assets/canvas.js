@@ -116,9 +116,11 @@ export class BoxCanvas {
       if (left > width) return;
       const size = right - left;
       context.fillStyle = this.colours[set.category[box]];
-      context.fillRect(left, y, size > 3 ? size - 1 : Math.max(size, 1), ROW_HEIGHT - 1);
+      // Whole pixels, since a blurred sliver would look like another colour.
+      const pixels = Math.max(Math.round(right) - Math.round(left) - (size > 3 ? 1 : 0), 1);
+      context.fillRect(Math.round(left), y, pixels, ROW_HEIGHT - 1);
       if (size > NARROWEST_LABEL) this.paintLabel(set.label(box), Math.max(left, 0), right, y);
-      painted = this.from + Math.max(right, left + 1) / this.scale;
+      painted = this.from + Math.max(right, Math.round(left) + 0.5) / this.scale;
     }
   }
 

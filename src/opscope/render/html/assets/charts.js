@@ -33,7 +33,7 @@ export class ChartView {
         width: this.plot.offsetWidth,
         xaxis: { ...axis, ...layout.xaxis },
         yaxis: { ...axis, ...layout.yaxis },
-        margin: { t: 10, r: 24, b: 46, l: 60 },
+        margin: { t: 10, r: kind === "bars" ? 70 : 24, b: 56, l: 60 },
         font: { family: getComputedStyle(this.plot).fontFamily, color: themeColour("text") },
         paper_bgcolor: "transparent",
         plot_bgcolor: "transparent",

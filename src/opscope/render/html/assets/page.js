@@ -63,7 +63,7 @@ for (const link of document.querySelectorAll("a.place")) {
 addEventListener("keydown", (event) => {
   if (event.key !== "/" || event.target.matches("input")) return;
   event.preventDefault();
-  current.querySelector("input")?.focus();
+  [...current.querySelectorAll("input")].find((input) => input.offsetWidth)?.focus();
 });
 addEventListener("hashchange", showSection);
 addEventListener("resize", repaint);

@@ -123,7 +123,8 @@ export class DataTable {
       cell.replaceChildren(expand);
     }
     const number = column.numbers?.[row];
-    if (column.fullBar && number) {
+    const hasBar = column.fullBar && (column.essential || column === this.sort?.column);
+    if (hasBar && Math.abs(number) > column.fullBar / 100) {
       cell.classList.add(number < 0 ? "negative" : "positive");
       cell.style.setProperty("--share", Math.abs(number) / column.fullBar);
     } else if (number === 0 || number === null) {
