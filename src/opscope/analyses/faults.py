@@ -59,8 +59,10 @@ def check_report(processes: Sequence[Rehearsed], *, device: str, exit_status: in
         verdict = "crashed"
     elif errors:
         verdict = "failed"
+    elif not processes or any(fault.kind == "not_rehearsable" for fault in faults):
+        verdict = "incomplete"
     else:
-        verdict = "incomplete" if ending is not None or not processes else "passed"
+        verdict = "passed"
 
     notes = [_LIMITS, _SIDE_EFFECTS]
     if stopped:
@@ -69,6 +71,15 @@ def check_report(processes: Sequence[Rehearsed], *, device: str, exit_status: in
             f"Stopped after {counted(longest.steps, 'step')}, each ended by {longest.step_on}. "
             "To check what comes later too, pass --steps all.",
         )
+    elif longest.steps < 2 and verdict == "passed":
+        notes.insert(0, "No loop of steps was found, so repeated waits and copies were not sought.")
+    warnings = _warnings(processes, device) if verdict in ("passed", "incomplete") else []
+    if stopped and exit_status != 0 and ending is None:
+        message = (
+            f"The command ended with status {exit_status} after the rehearsal had stopped its "
+            "loop, perhaps for want of what the loop makes. To tell, pass --steps all."
+        )
+        warnings.append(Notice("failed_after_stop", message))
     columns = [SEVERITY, KIND, FILE, LINE, MESSAGE, FIX, COUNT, VIA]
     return Report(
         f"Rehearsal for {device}",
@@ -84,7 +95,7 @@ def check_report(processes: Sequence[Rehearsed], *, device: str, exit_status: in
         tables=[
             Table.from_rows("faults", "Faults", columns, map(_row, faults), default_limit=None)
         ],
-        warnings=_warnings(processes, device) if verdict in ("passed", "incomplete") else (),
+        warnings=warnings,
         notes=notes,
     )
 

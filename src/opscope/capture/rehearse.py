@@ -14,11 +14,13 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from torch.utils.data import get_worker_info
 
 from opscope.capture.steps import Boundary, StepFinder
 from opscope.devices.rehearsal.install import install_rehearsal
 from opscope.devices.rehearsal.ledger import Ledger
-from opscope.devices.rehearsal.policy import AbsentDeviceError, NotRehearsableError
+from opscope.devices.rehearsal.missing_kernels import lacks_cpu_kernel
+from opscope.devices.rehearsal.policy import SWITCH_IT_OFF, AbsentDeviceError, NotRehearsableError
 from opscope.model.faults import ERROR, WARNING, Fault, Rehearsed
 from opscope.model.files import atomic_path
 from opscope.model.user_code import is_user_file
@@ -33,11 +35,12 @@ class EnoughSteps(SystemExit):
 
 def begin(settings: dict[str, Any]) -> None:
     """The launcher's entry point: ``device``, ``steps`` (None for all) and ``folder``."""
-    _Process(Path(settings["folder"]), settings["steps"]).start(settings["device"])
+    _Process(Path(settings["folder"]), settings["device"], settings["steps"]).start()
 
 
 class _Process:
-    def __init__(self, folder: Path, steps: int | None) -> None:
+    def __init__(self, folder: Path, played: str, steps: int | None) -> None:
+        self._played = played
         self._folder = folder
         self._most_steps = steps
         self._ledger = Ledger(self._save)
@@ -45,8 +48,8 @@ class _Process:
         self._boundary: Boundary | None = None
         self._outcome = Rehearsed()
 
-    def start(self, device: str) -> None:
-        install_rehearsal(device, self._ledger)
+    def start(self) -> None:
+        install_rehearsal(self._played, self._ledger)
         self._finder.install()
         self._watch_for_crashes()
         atexit.register(self._save)
@@ -59,10 +62,8 @@ class _Process:
         self._finder.forget()
 
     def _step_ended(self, boundary: Boundary) -> None:
-        import torch.utils.data
-
         # A model that a data set runs in a worker is not the script's loop.
-        if torch.utils.data.get_worker_info() is not None:
+        if get_worker_info() is not None:
             return
         if boundary is not self._boundary:
             if self._boundary is not None:
@@ -97,8 +98,10 @@ class _Process:
         def on_thread(failure: threading.ExceptHookArgs) -> None:
             if isinstance(failure.exc_value, EnoughSteps):
                 return
-            if isinstance(failure.exc_value, Exception):
-                self._crashed(failure.exc_value)
+            # A library's own background thread may fail without harm to the script.
+            error = failure.exc_value
+            if isinstance(error, Exception) and _as_fault(error, self._played).file:
+                self._crashed(error)
             thread_hook(failure)
 
         sys.excepthook, threading.excepthook = on_main, on_thread
@@ -106,7 +109,8 @@ class _Process:
     def _crashed(self, error: BaseException) -> None:
         # What fails once we have cut the work short, such as a missing checkpoint, is our doing.
         if self._outcome.crash is None and not (self._folder / _STOPPED).exists():
-            self._outcome.crash, self._outcome.crashed_at = _as_fault(error), time.time()
+            self._outcome.crash = _as_fault(error, self._played)
+            self._outcome.crashed_at = time.time()
             self._save()
 
     def _save(self) -> None:
@@ -118,7 +122,7 @@ class _Process:
             path.write_bytes(msgspec.json.encode(outcome))
 
 
-def _as_fault(error: BaseException) -> Fault:
+def _as_fault(error: BaseException, played: str) -> Fault:
     text = str(error).strip()
     stack = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
     summary = f"{type(error).__name__}: {text.partition(chr(10))[0]}".removesuffix(": ")
@@ -127,11 +131,15 @@ def _as_fault(error: BaseException) -> Fault:
         stack += [(file, int(line)) for file, line in quoted]
         last = text[list(_TRACEBACK_LINE.finditer(text))[-1].end() :].splitlines()[1:]
         summary = next((line for line in last if line[:1].strip()), summary)
-    file, line = next((each for each in reversed(stack) if is_user_file(each[0])), (None, None))
+    users = (each for each in reversed(stack) if is_user_file(each[0]) and each[0] != "<string>")
+    file, line = next(users, (None, None))
     name, _, detail = summary.partition(": ")
     if name.endswith(NotRehearsableError.__name__):
-        severity, kind, message = WARNING, "not_rehearsable", f"{detail} The run ended here."
-        fix = "Switch it off for the rehearsal, or run the script on the real device."
+        severity, kind, message = WARNING, "not_rehearsable", detail
+        fix = SWITCH_IT_OFF
+    elif played != "cpu" and lacks_cpu_kernel(summary):
+        severity, kind, fix = WARNING, "not_rehearsable", SWITCH_IT_OFF
+        message = f"This needs a kernel that the CPU lacks, and {played} may have: {summary}"
     elif name.endswith(AbsentDeviceError.__name__):
         severity, kind, message = ERROR, "hard_coded_device", detail
         fix = "Call it only where that device is in use."

@@ -16,7 +16,7 @@ from opscope.model.faults import Rehearsed
 
 _STATUS = {"passed": 0, "failed": 1, "crashed": 1, "incomplete": 2}
 _CTRL_C = -2
-# Told of an accelerator, transformers would download and load kernels for it.
+# Set before the script starts, since it may import transformers before torch.
 _ENVIRONMENT = {"USE_HUB_KERNELS": "NO"}
 
 

@@ -37,9 +37,9 @@ def caller() -> FrameType:
 
 
 def is_torch(frame: FrameType) -> bool:
-    """Whether the frame is torch's or opscope's, which must be told the truth about devices."""
+    """Whether the frame is torch's, its compiler's or ours, and so needs the truth on devices."""
     package = module_of(frame).partition(".")[0]
-    return package in ("torch", "opscope") and not is_users(frame)
+    return package in ("torch", "triton", "opscope", "typing_extensions") and not is_users(frame)
 
 
 def is_users(frame: FrameType) -> bool:

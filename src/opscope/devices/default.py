@@ -28,13 +28,14 @@ FACTORIES: dict[Any, list[str]] = {
     torch: """
         arange as_tensor asarray bartlett_window blackman_window empty empty_permuted
         empty_quantized empty_strided eye full hamming_window hann_window kaiser_window linspace
-        logspace ones rand randint randn randperm range scalar_tensor sparse_bsc_tensor
+        logspace ones rand randint randn randperm scalar_tensor sparse_bsc_tensor
         sparse_bsr_tensor sparse_compressed_tensor sparse_coo_tensor sparse_csc_tensor
         sparse_csr_tensor tensor tril_indices triu_indices zeros
         """.split(),  # noqa: SIM905
     torch.fft: ["fftfreq", "rfftfreq"],
-    torch.nested: ["nested_tensor"],
 }
+#: torch lists these too, but no mode sees them, so its default does not reach them either.
+UNSEEN_FACTORIES: list[tuple[Any, str]] = [(torch, "range"), (torch.nested, "nested_tensor")]
 
 # These keep counters, seeds and indices on the host, and read them back at once.
 _HOST_BOOKKEEPERS = (

@@ -156,7 +156,7 @@ class _Move:
         for view in views:
             result = moved.as_strided(view.shape, view.stride(), view.storage_offset() - start)
             if view.requires_grad and torch.is_grad_enabled():
-                result = _SameValues.apply(view, [result])
+                result = _SameValues.apply(view, [result])  # type: ignore[no-untyped-call]
             self._remember(view, result)
 
     def anything(self, obj: Any) -> Any:
@@ -170,7 +170,8 @@ class _Move:
             return self._optimizer(self._remember(obj, obj))
         if isinstance(obj, PackedSequence):
             # Its batch sizes must stay on the host.
-            return self._remember(obj, obj.to(self._device, non_blocking=self._non_blocking))
+            moved = obj.to(device=self._device, non_blocking=self._non_blocking)
+            return self._remember(obj, moved)
         if isinstance(obj, Mapping):
             return self._mapping(obj)
         if isinstance(obj, _COLLECTIONS):

@@ -20,7 +20,9 @@ from opscope.devices.patching import Patches
 from opscope.devices.retarget_tensors import retarget_tensor_calls
 from opscope.devices.stand_ins.install import install_stand_ins
 from opscope.devices.stand_ins.policy import ANY_ACCELERATOR, Policy, source_of
+from opscope.devices.torch_internals import traced_lines
 from opscope.model.redirects import Redirect
+from opscope.model.user_code import is_user_file
 
 
 class RetargetError(RuntimeError):
@@ -93,6 +95,12 @@ class Retargeting(Policy):
 
     def _count(self, call: str, meaning: str, note: str | None) -> Site:
         site = site_of(caller())
+        if site.via is not None and torch.compiler.is_compiling():
+            # The line that is being compiled is not on the stack.
+            traced = (Site(*each) for each in traced_lines() if is_user_file(each[0]))
+            site = next(traced, site)
+            if site.via is not None and meaning != "unsupported":
+                return site  # A later pass over the graph, whose calls have been counted.
         with self._lock:
             self._counts[call, site, meaning, note] += 1
         return site
@@ -110,6 +118,8 @@ def install_retargeting(target: str) -> Retargeting:
     if device.type == "meta":
         raise choose.absent_error("A script cannot run on meta, whose tensors have no values.")
     retargeting = Retargeting(device)
+    if device.index:
+        retargeting.kind.module.set_device(device)
     patches = Patches()
     install_stand_ins(patches, retargeting)
     retarget_tensor_calls(patches, retargeting)

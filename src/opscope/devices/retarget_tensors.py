@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from opscope.devices.callers import caller, is_torch, is_users
-from opscope.devices.default import FACTORIES
+from opscope.devices.default import FACTORIES, UNSEEN_FACTORIES
 from opscope.devices.patching import Function, Patches
 from opscope.devices.stand_ins.legacy import parse_legacy_type
 from opscope.devices.stand_ins.policy import Policy, spell
@@ -25,9 +25,10 @@ _NOT_PINNED = "memory is not pinned, since nothing is copied from it to a separa
 def retarget_tensor_calls(patches: Patches, policy: Policy) -> None:
     """Patch each function and method that takes a device."""
     calls = _TensorCalls(policy)
-    for owner, names in FACTORIES.items():
-        for name in [*names, *(_ALSO_TAKE_A_DEVICE if owner is torch else ())]:
-            patches.wrap(owner, name, partial(calls.factory, f"{owner.__name__}.{name}"))
+    factories = [(owner, name) for owner, names in FACTORIES.items() for name in names]
+    factories += [*UNSEEN_FACTORIES, *((torch, name) for name in _ALSO_TAKE_A_DEVICE)]
+    for owner, name in factories:
+        patches.wrap(owner, name, partial(calls.factory, f"{owner.__name__}.{name}"))
     for name in _NEW:
         patches.wrap(Tensor, name, partial(calls.factory, f"Tensor.{name}"))
     for owner in (Tensor, nn.Module):

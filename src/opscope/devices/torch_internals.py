@@ -139,7 +139,7 @@ def underlying_tensor(tensor: torch.Tensor) -> torch.Tensor | None:
         return functorch.get_unwrapped(tensor)  # type: ignore[no-any-return]
     if tensor.layout == torch.sparse_coo:
         return tensor._values()
-    return None if tensor.layout in (torch.strided, torch._mkldnn) else tensor.detach().values()
+    return None if tensor.layout == torch.strided or tensor.is_mkldnn else tensor.detach().values()
 
 
 def without_torch_function() -> Any:
@@ -193,3 +193,11 @@ def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor] | None:
 def compiler_has_run() -> bool:
     """Whether Dynamo has traced anything. It then guards on whatever wrappers it saw."""
     return bool(getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0))
+
+
+def traced_lines() -> list[tuple[str, int | None]]:
+    """The stack of the code that Dynamo is tracing, innermost first; empty if it is not."""
+    context = getattr(sys.modules.get("torch._guards"), "TracingContext", None)
+    if not hasattr(context, "extract_stack") or context is None:
+        return []
+    return [(frame.filename, frame.lineno) for frame in reversed(context.extract_stack())]

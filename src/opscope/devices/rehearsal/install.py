@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from opscope.devices import choose, torch_internals
 from opscope.devices.callers import caller, is_torch
+from opscope.devices.default import UNSEEN_FACTORIES
 from opscope.devices.move import to, walk
 from opscope.devices.patching import Function, Patches, carry_into_threads
 from opscope.devices.rehearsal import places
@@ -63,7 +64,7 @@ def install_rehearsal(played: str, ledger: Ledger) -> None:
             with in_backward:
                 return original(*args, **kwargs)
 
-    tracking = Tracking(rehearsal)
+    tracking: Any = Tracking(rehearsal)
     carry_into_threads(patches, lambda: tracking.__enter__)
     tracking.__enter__()
 
@@ -103,13 +104,15 @@ def _mark_what_no_mode_sees(patches: Patches, rehearsal: Rehearsal) -> None:
 
     patches.set(Tensor, "__init__", construct)
 
-    @patches.around(torch.nested, "nested_tensor")
-    def nested_tensor(original: Function, *args: Any, device: Any = None, **kwargs: Any) -> Any:
-        routed = rehearsal.route("torch.nested.nested_tensor", device)
+    def unseen_factory(original: Function, *args: Any, device: Any = None, **kwargs: Any) -> Any:
+        routed = rehearsal.route(f"{original.__name__}(device=)", device)
         tensor = original(*args, device=device if routed is None else CPU, **kwargs)
         if routed is not None:
             _mark(tensor, rehearsal.place_for(routed, caller()))
         return tensor
+
+    for owner, name in UNSEEN_FACTORIES:
+        patches.around(owner, name)(unseen_factory)
 
 
 def _mark(tensor: Tensor, place: Place | None) -> None:
@@ -123,6 +126,7 @@ class _Loading(threading.local):
 
 def _mark_loaded_tensors(patches: Patches, rehearsal: Rehearsal) -> None:
     loading = _Loading()
+    saved_from_device = False
 
     def restore(storage: Any, location: str) -> Any:
         device = rehearsal.route("torch.load", location)
@@ -132,9 +136,16 @@ def _mark_loaded_tensors(patches: Patches, rehearsal: Rehearsal) -> None:
         # A file that says "cpu" may have been saved by a rehearsal, from the device.
         if location == "cpu" and loading.has_map_location:
             places.mark_storage(storage, rehearsal.place_for(CPU, caller()))
+        elif location == "cpu" and not saved_from_device:
+            places.set_likely_on_host(storage)
         return None
 
-    torch.serialization.register_package(0, lambda storage: None, restore)
+    def saving(storage: Any) -> None:
+        # The file says "cpu" all the same, so that this machine can still read it.
+        nonlocal saved_from_device
+        saved_from_device = saved_from_device or places.is_on_device(storage)
+
+    torch.serialization.register_package(0, saving, restore)
 
     @patches.around(torch, "load")
     def load(

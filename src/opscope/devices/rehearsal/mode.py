@@ -13,6 +13,7 @@ from opscope.devices import torch_internals
 from opscope.devices.default import FACTORIES
 from opscope.devices.patching import Function
 from opscope.devices.rehearsal import rules
+from opscope.devices.rehearsal.missing_kernels import in_float32, recurrent_kernels_for_any_dtype
 from opscope.devices.rehearsal.moves import CPU, Arguments, Keywords, Moves
 from opscope.devices.rehearsal.places import HOST, Place, place_new, place_of, set_place
 from opscope.devices.rehearsal.policy import Rehearsal
@@ -129,7 +130,12 @@ class Tracking(TorchFunctionMode):
         if waits and place is not None and place.on_device:
             self._reporter.sync(_spelled(name))
         self._check_generator(name, kwargs, place)
-        result = func(*args, **kwargs)
+        try:
+            result = func(*args, **kwargs)
+        except NotImplementedError as error:
+            if place is None or not place.on_device or name.endswith("_"):
+                raise
+            result = in_float32(error, func, args, kwargs)
         place_new(result, place)
         return result
 
@@ -278,7 +284,8 @@ class Tracking(TorchFunctionMode):
     def _recurrent(self, name: str, func: Function, args: Arguments, kwargs: Keywords) -> Any:
         operands = [each for each in _operands(args) if each[0].dtype != torch.int64]
         place = self._combine(name, operands) if operands else None
-        result = func(*args, **kwargs)
+        with recurrent_kernels_for_any_dtype():
+            result = func(*args, **kwargs)
         place_new(result, place)
         return result
 

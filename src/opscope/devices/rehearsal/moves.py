@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from opscope.devices.callers import is_torch
 from opscope.devices.patching import Function
@@ -56,10 +57,10 @@ class Moves:
                 return real
             index = FIRST_DEVICE_CPU_INDEX + (place.index or 0) if place else UNKNOWN_CPU_INDEX
             return torch.device("cpu", index)
+        if place is None and places.is_likely_on_host(tensor):
+            return rehearsal.unknown_host if name == "device" else real
         if name == "device":
-            return (
-                torch.device(rehearsal.played, place.index) if place else rehearsal.unknown_device
-            )
+            return rehearsal.device(place.index) if place else rehearsal.unknown_device
         if name == "get_device":
             return place.index if place else 0
         return name == f"is_{rehearsal.played}"
@@ -153,7 +154,7 @@ class Moves:
         if before is None and place is None:
             return result
         if storage_of(result) is storage_of(source):
-            result = result.clone()
+            result = (result.data if is_lazy(result) else result).clone()
         set_place(result, place)
         if before is not None and place is not None:
             self.copied(call, source, before, place, overlaps=overlaps)

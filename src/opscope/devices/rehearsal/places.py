@@ -33,6 +33,7 @@ class Place:
 
 HOST = Place()
 _MARK = "_opscope_place"
+_LIKELY_ON_HOST = "_opscope_likely_on_host"
 _PINNED = "_opscope_pinned"
 _PLAIN = (Tensor, torch.nn.Parameter)
 _untyped_storage = Tensor.untyped_storage
@@ -80,6 +81,21 @@ def place_new(result: Any, place: Place | None) -> None:
             if item is not None and not isinstance(item, Tensor | tuple | list):
                 return
             place_new(item, place)
+
+
+def is_on_device(storage: Any) -> bool:
+    """Whether a storage is known to be on the device."""
+    return bool(getattr(storage, _MARK, None) and getattr(storage, _MARK).on_device)
+
+
+def set_likely_on_host(storage: Any) -> None:
+    """Keep the place unknown, but tell a script that asks that it is the host."""
+    setattr(storage, _LIKELY_ON_HOST, True)
+
+
+def is_likely_on_host(tensor: Tensor) -> bool:
+    """Whether a script that asks should hear that a tensor of unknown place is on the host."""
+    return getattr(storage_of(tensor), _LIKELY_ON_HOST, False)
 
 
 def is_pinned(tensor: Tensor) -> bool:

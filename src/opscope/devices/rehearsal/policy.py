@@ -10,6 +10,7 @@ import torch
 
 from opscope.devices import torch_internals
 from opscope.devices.callers import caller, is_torch, module_of, site_of
+from opscope.devices.rehearsal.handlers import handler_for
 from opscope.devices.rehearsal.ledger import Ledger
 from opscope.devices.rehearsal.places import HOST, Place, place_of
 from opscope.devices.stand_ins.policy import ANY_ACCELERATOR, NOT_ANSWERED, Policy, source_of
@@ -21,6 +22,7 @@ UNKNOWN_CPU_INDEX = 63
 FIRST_DEVICE_CPU_INDEX = 64
 
 _PORTABLE_DEVICE = "Use the device that the script chose, or an input's: .to(device), x.device."
+SWITCH_IT_OFF = "Switch it off for the rehearsal: what follows it was not checked."
 _FIXES = {
     "torch.autocast": "Pass the type of the device in use: torch.autocast(device.type).",
     "GradScaler": "Pass the type of the device in use: torch.amp.GradScaler(device.type).",
@@ -47,7 +49,9 @@ class Rehearsal(Policy):
         self.played = played
         self.ledger = ledger
         #: What ``.device`` gives where the place is unknown; it is recognised by identity.
-        self.unknown_device = torch.device(played, None if played == "cpu" else 0)
+        self.unknown_device = torch.device(played if played == "cpu" else f"{played}:0")
+        #: The same, for a tensor that is more likely to be on the host.
+        self.unknown_host = torch.device("cpu")
         self._seen = torch.device(played)
         #: A gradient may now be one tensor on both sides of a copy, so its mark proves nothing.
         self.gradients_cross = False
@@ -68,7 +72,7 @@ class Rehearsal(Policy):
         return source == (self.played if place is not None and place.on_device else "cpu")
 
     def route(self, call: str, spec: Any, change: str | None = None) -> torch.device | None:
-        if spec is self.unknown_device:
+        if spec is self.unknown_device or spec is self.unknown_host:
             return self.unknown_device
         source, index = source_of(spec) or ("", None)
         if source == "cpu" and index is not None and index >= UNKNOWN_CPU_INDEX:
@@ -79,8 +83,14 @@ class Rehearsal(Policy):
             return None
         if call:
             self.note(call, source)
+        return self.device(index)
+
+    def device(self, index: int | None) -> torch.device:
+        """One of the played devices, as the script sees it."""
+        if index is None or self.played == "cpu":
+            return self._seen
         with torch_internals.without_torch_function():
-            return torch.device(self.played, None if self.played == "cpu" else index)
+            return torch.device(self.played, max(index, 0))
 
     def place_for(self, device: torch.device, frame: FrameType) -> Place | None:
         """The place of a tensor that is put on a device which ``route`` returned, or the CPU."""
@@ -110,7 +120,10 @@ class Rehearsal(Policy):
     def refuse(self, call: str, source: str, why: str) -> NoReturn:
         frame = caller()
         if self.stands_for(source):
-            raise NotRehearsableError(f"{call} cannot be rehearsed on a CPU.")
+            error = NotRehearsableError(f"{call} cannot be rehearsed on a CPU.")
+            if not is_torch(frame) and handler_for(frame, error, must_move=False) is None:
+                self.ledger.warning(frame, "not_rehearsable", str(error), SWITCH_IT_OFF)
+            raise error
         # Inside torch's own function, the error is what answer_without_device is waiting for.
         if not (is_torch(frame) and module_of(frame).startswith(f"torch.{source}")):
             self._absent(call, source)

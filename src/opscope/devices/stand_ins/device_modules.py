@@ -20,8 +20,17 @@ from opscope.devices.stand_ins.host import HostAnswers, InOrderStream, no_effect
 from opscope.devices.stand_ins.policy import ANY_ACCELERATOR, NOT_ANSWERED, Policy, source_of
 
 _QUESTIONS = ("is_available", "device_count", "current_accelerator")
-# Their answers have another shape for each vendor, so the target's own cannot be passed on.
-_VENDOR_SHAPED = ("get_device_properties", "get_device_capability")
+# The target's own answers have another shape, or it needs no such call.
+_NEVER_FORWARDED = ("get_device_properties", "get_device_capability", "ipc_collect")
+_NEAREST = {
+    "default_stream": "current_stream",
+    "memory_cached": "memory_reserved",
+    "max_memory_cached": "max_memory_reserved",
+    "reset_max_memory_allocated": "reset_peak_memory_stats",
+    "reset_max_memory_cached": "reset_peak_memory_stats",
+    "current_allocated_memory": "memory_allocated",
+    "driver_allocated_memory": "memory_reserved",
+}
 # Calling these needs no device.
 _LEFT_ALONE = ("cudaStatus", "default_generators", "get_gencode_flags")
 _SUBMODULES = ("memory", "random")
@@ -124,11 +133,13 @@ class _DeviceModule:
 
     def _answer(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         policy, call = self._policy, f"torch.{self._source}.{name}"
-        own = getattr(policy.kind.module, name, None)
-        if policy.kind.indexed and own is not None and name not in _VENDOR_SHAPED:
+        forwards = policy.kind.indexed and name not in _NEVER_FORWARDED
+        module = policy.kind.module
+        own = getattr(module, name, None) or getattr(module, _NEAREST.get(name, ""), None)
+        if forwards and own is not None:
             policy.note(call, self._source)
             return self._forward(call, own, args, kwargs)
-        if name not in self._answers:
+        if forwards or name not in self._answers:
             policy.refuse(call, self._source, f"{policy.kind.label} has nothing like it")
         answer, change = self._answers[name]
         policy.note(call, self._source, change)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.nn import SyncBatchNorm
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from opscope.devices.callers import caller, is_torch
@@ -19,12 +20,16 @@ from opscope.devices.table import kind_of
 #: Given a wrapper that was built with device ids, and the device of the first.
 OnWrapped = Callable[[torch.nn.Module, Any], None]
 
+_OWN_STATISTICS = "the target has no SyncBatchNorm, so each rank keeps to its own batch statistics."
 _ONE_REPLICA = "the target runs one replica, so batches are not split."
 
 
 def replace_distributed(patches: Patches, policy: Policy, on_wrapped: OnWrapped | None) -> None:
     """Choose the target's backend, and fit device ids to it."""
     _edit(patches, DataParallel, "__init__", partial(_data_parallel, policy, on_wrapped))
+    if not policy.kind.indexed:
+        convert = staticmethod(partial(_unsynchronised, policy))
+        patches.set(SyncBatchNorm, "convert_sync_batchnorm", convert)
     if not dist.is_available():
         return
     for owner in (dist, dist.distributed_c10d):
@@ -38,6 +43,11 @@ def replace_distributed(patches: Patches, policy: Policy, on_wrapped: OnWrapped 
     for owner in (dist, dist.device_mesh):
         _edit(patches, owner, "init_device_mesh", partial(_mesh, policy))
     _edit(patches, DistributedDataParallel, "__init__", partial(_ddp, policy, on_wrapped))
+
+
+def _unsynchronised(policy: Policy, module: torch.nn.Module, process_group: Any = None) -> Any:
+    policy.note("convert_sync_batchnorm", policy.seen_device.type, _OWN_STATISTICS)
+    return module
 
 
 def _edit(patches: Patches, owner: Any, name: str, edit: Callable[[dict[str, Any]], Any]) -> None:
@@ -109,6 +119,9 @@ def _fit_ids(policy: Policy, call: str, ids: Any) -> list[int] | None:
 
 
 def _ddp(policy: Policy, on_wrapped: OnWrapped | None, arguments: dict[str, Any]) -> Any:
+    layers = arguments["module"].modules()
+    if not policy.kind.indexed and any(isinstance(layer, SyncBatchNorm) for layer in layers):
+        policy.refuse("SyncBatchNorm", policy.seen_device.type, "it runs only on a GPU")
     if not (ids := arguments.get("device_ids")):
         return None
     arguments["device_ids"] = _fit_ids(policy, "DistributedDataParallel(device_ids=)", ids)

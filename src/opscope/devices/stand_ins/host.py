@@ -18,6 +18,27 @@ from opscope.model.units import spell_bytes
 
 # The first generation with bfloat16 and TF32, which is what scripts ask the number for.
 _CAPABILITY = (8, 0)
+# Libraries read these to tune themselves; any plausible value lets them go on.
+_PLACEHOLDERS = {
+    "L2_cache_size": 1 << 22,
+    "clock_rate": 1_000_000,
+    "gpu_eu_count": 8,
+    "gpu_subslice_count": 1,
+    "has_fp16": True,
+    "has_fp64": True,
+    "is_integrated": False,
+    "max_compute_units": 8,
+    "max_threads_per_block": 1024,
+    "max_threads_per_multi_processor": 2048,
+    "memory_bus_width": 256,
+    "memory_clock_rate": 1_000_000,
+    "regs_per_multiprocessor": 1 << 16,
+    "shared_memory_per_block": 48 << 10,
+    "shared_memory_per_block_optin": 48 << 10,
+    "shared_memory_per_multiprocessor": 48 << 10,
+    "uuid": "00000000-0000-0000-0000-000000000000",
+    "warp_size": 32,
+}
 
 IN_ORDER = "the target has no streams, so the work runs in order and nothing overlaps."
 _PROCESS_MEMORY = (
@@ -25,7 +46,7 @@ _PROCESS_MEMORY = (
     "resident memory), not a count of tensors, and the peak cannot be reset."
 )
 _NO_EFFECT = "this has no effect on the target."
-_DESCRIBED = "the name and memory are the target's; the compute capability is given as 8.0."
+_DESCRIBED = "only the name and memory are the target's; the capability, 8.0, is a placeholder."
 _RESEEDED = "the host and the device now share one generator, so this also resets the host's."
 
 
@@ -228,6 +249,7 @@ class HostAnswers:
             major=_CAPABILITY[0],
             minor=_CAPABILITY[1],
             multi_processor_count=torch.get_num_threads(),
+            **_PLACEHOLDERS,
         )
 
 

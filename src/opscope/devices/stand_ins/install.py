@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 import torch
@@ -29,6 +30,8 @@ def install_stand_ins(
 ) -> None:
     """Replace everything that names a device without being a call on a tensor."""
     torch_internals.remember_factories()
+    # Told of an accelerator, transformers would download and load kernels for it.
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")
     replace_device_modules(patches, policy)
     replace_precision(patches, policy)
     replace_distributed(patches, policy, on_wrapped)

@@ -87,7 +87,7 @@ class Policy(ABC):
 
     def stands_for(self, source: str) -> bool:
         """Whether the target does the work that the script gives to this foreign type."""
-        return source in self.foreign
+        return source in self.foreign or source == ANY_ACCELERATOR
 
     def keeps_setting(self, call: str, source: str, change: str | None = None) -> bool:
         """Whether to carry over a setting, such as autocast, that is inert without ``source``."""

@@ -6,10 +6,11 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.nn import attention
 
 from opscope.devices.callers import caller, is_torch
 from opscope.devices.patching import Function, Patches
-from opscope.devices.stand_ins.policy import Policy
+from opscope.devices.stand_ins.policy import ANY_ACCELERATOR, Policy
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
 HALF_ON_CPU = (
@@ -17,6 +18,7 @@ HALF_ON_CPU = (
     "times say nothing about an accelerator's."
 )
 _VENDOR_SWITCH = "this switch of a CUDA library has no effect on the target."
+_OTHER_ATTENTION = "where the CPU lacks the chosen attention kernel, the plain one is used."
 _AUTOCAST_STATE = (
     "is_autocast_enabled",
     "set_autocast_enabled",
@@ -68,8 +70,19 @@ def replace_precision(patches: Patches, policy: Policy) -> None:
         patches.wrap(torch, name, partial(_autocast_state, policy, name))
     for name in ("custom_fwd", "custom_bwd"):
         patches.wrap(torch.amp, name, partial(_custom_decorator, policy))
-    if "cuda" in policy.foreign:
-        _notice_vendor_switches(patches, policy)
+    _notice_vendor_switches(patches, policy)
+    if not policy.kind.is_accelerator:
+        _keep_plain_attention(patches, policy)
+
+
+def _keep_plain_attention(patches: Patches, policy: Policy) -> None:
+    @patches.around(attention, "sdpa_kernel")
+    def sdpa_kernel(original: Function, backends: Any, *args: Any, **kwargs: Any) -> Any:
+        listed = list(backends) if isinstance(backends, list | tuple) else [backends]
+        if attention.SDPBackend.MATH not in listed and policy.stands_for(ANY_ACCELERATOR):
+            policy.note("sdpa_kernel", policy.seen_device.type, _OTHER_ATTENTION)
+            listed.append(attention.SDPBackend.MATH)
+        return original(listed, *args, **kwargs)
 
 
 def _autocast_state(policy: Policy, name: str, original: Function) -> Function:

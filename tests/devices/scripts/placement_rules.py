@@ -1,0 +1,99 @@
+"""One expression a line, marked with what a real accelerator does with it.
+
+Rehearsed, the lines marked "refused" must be the errors. On a real device, they must raise.
+"""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch.nn.utils.rnn import pack_padded_sequence
+
+device = torch.accelerator.current_accelerator()
+
+
+def host(*shape):
+    return torch.ones(shape)
+
+
+def there(*shape):
+    return torch.ones(shape, device=device)
+
+
+def index(where="cpu"):
+    return torch.tensor([0, 1], device=where)
+
+
+ALLOWED = [
+    lambda: there(3) + host(),
+    lambda: host() * there(3),
+    lambda: there(3).add_(host()),
+    lambda: there() > host(),
+    lambda: torch.where(there(3) > 0, there(3), host()),
+    lambda: there(3).masked_fill(there(3) > 0, host()),
+    lambda: host(3).fill_(there()),
+    lambda: there(3)[index()],
+    lambda: there(3)[host(3) > 0],
+    lambda: there(3, 3)[index(), index(device)],
+    lambda: host(3)[index(device)[0]].numpy(),
+    lambda: there(3).copy_(host(3)) + there(3),
+    lambda: host(3).copy_(there(3)).numpy(),
+    lambda: there(3).__setitem__(slice(2), host(2)),
+    lambda: host(3).__setitem__(0, there()),
+    lambda: there(3).__setitem__(index(), there(2)),
+    lambda: there(3).__setitem__(index(), host()),
+    lambda: there(4).view_as(host(2, 2)) + there(2, 2),
+    lambda: host(1).expand_as(there(3)).numpy(),
+    lambda: there(4).view(torch.tensor([2]), -1),
+    lambda: there(4).topk(torch.tensor(2)),
+    lambda: host(4).topk(index(device)[1]).values.numpy(),
+    lambda: there(4).tensor_split(index()),
+    lambda: host(3).type_as(there(1)) + there(3),
+    lambda: there(3).to(host(1)).numpy(),
+    lambda: there(3).new_tensor([1, 2, 3]) + there(3),
+    lambda: torch.zeros_like(there(3)) + there(3),
+    lambda: torch.zeros_like(there(3), device="cpu").numpy(),
+    lambda: torch.as_tensor(there(3)) + there(3),
+    lambda: torch.as_tensor(np.ones(3, "f"), device=device) + there(3),
+    lambda: torch.tensor([there(), there()]).numpy(),
+    lambda: torch.arange(index(device)[1]).numpy(),
+    lambda: there(3).numpy(force=True),
+    lambda: there(3).cpu().numpy(),
+    lambda: np.float32(2) * there(3),
+    lambda: there(3).tolist(),
+    lambda: pack_padded_sequence(there(3, 2, 1), torch.tensor([3, 2])).batch_sizes.numpy(),
+    lambda: F.ctc_loss(there(4, 2, 3), there(2, 1).long(), index() + 3, host(2).long()),
+    lambda: host(3).pin_memory().to(device, non_blocking=True) + there(3),
+]
+
+REFUSED = [
+    lambda: there(3) + host(3),  # refused
+    lambda: there(3) + host(1),  # refused
+    lambda: host(3) * there(),  # refused
+    lambda: host(3) == there(3),  # refused
+    lambda: host().add_(there()),  # refused
+    lambda: there(2, 2) @ host(2, 2),  # refused
+    lambda: torch.cat([there(2), host(2)]),  # refused
+    lambda: torch.stack([there(), host()]),  # refused
+    lambda: torch.where(host(3) > 0, there(3), there(3)),  # refused
+    lambda: there(3).masked_fill(host(3) > 0, 0),  # refused
+    lambda: host(3)[index(device)],  # refused
+    lambda: there(3).index_select(0, index()),  # refused
+    lambda: there(3).gather(0, index()),  # refused
+    lambda: there(3).__setitem__(index(device), host(2)),  # refused
+    lambda: F.linear(host(1, 3), there(2, 3)),  # refused
+    lambda: F.conv1d(host(1, 1, 3), there(1, 1, 2)),  # refused
+    lambda: F.embedding(index(), there(3, 2)),  # refused
+    lambda: F.cross_entropy(there(2, 3), index()),  # refused
+    lambda: F.layer_norm(there(2, 3), (3,), host(3)),  # refused
+    lambda: torch.nn.LSTM(1, 1).to(device)(there(2, 1), (host(1, 1), host(1, 1))),  # refused
+    lambda: pack_padded_sequence(there(3, 2, 1), index(device).flip(0) + 1),  # refused
+    lambda: torch.randn(2, device=device, generator=torch.Generator()),  # refused
+    lambda: there(3).pin_memory(),  # refused
+    lambda: there(3).numpy(),  # refused
+    lambda: there(3, 2).T[1:].data.numpy(),  # refused
+    lambda: np.array(there(3)),  # refused
+]
+
+if __name__ == "__main__":
+    for expression in ALLOWED + REFUSED:
+        expression()
