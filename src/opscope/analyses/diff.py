@@ -122,7 +122,7 @@ def _of_runs(title: str, base: list[Run], new: list[Run]) -> Report:
     runs = [*base, *new]
     timing = choose_timing(runs)
     times = [[[time for _, time in run.times(timing)] for run in side] for side in (base, new)]
-    judgement, warnings = doubts(judge(*times), times, runs)
+    judgement, warnings = doubts(judge(times[0], times[1]), times, runs)
     differing = setups.differences(
         *([setups.setup_of(run) for run in side] for side in (base, new))
     )
@@ -135,12 +135,12 @@ def _of_runs(title: str, base: list[Run], new: list[Run]) -> Report:
     if untraced := [run.source for run in runs if run.trace is None]:
         notes.append(f"{untraced[0]} has no trace, so the change is not explained.")
     else:
-        explanation = Explanation(base, new)
+        explanation = Explanation(base, new, keep_stalls=not judgement.trimmed)
         operators = explanation.operators_table()
         parts = explanation.parts_table(judgement.base, judgement.new)
         more, more_notes = breakdown_tables(explanation)
         tables += [parts, operators, *more]
-        notes += more_notes
+        notes += [*explanation.stall_notes(), *more_notes]
         charts.insert(0, Chart("bars", operators.title, operators.head(15), "name", ["delta_us"]))
         largest = _largest_change(parts, operators)
     return Report(
@@ -199,15 +199,20 @@ def _what_was_judged(times: list[list[list[int]]], timing: str) -> str:
 
 
 def _largest_change(parts: Table, operators: Table) -> str | None:
-    first = next(iter(operators.head(1).rows), {"delta_us": 0})
+    first: dict[str, Any] = next(iter(operators.head(1).rows), {"delta_us": 0})
     idle = next((row for row in parts.rows if row["kind"] == "idle"), None)
     on_both_sides = idle and idle["base_us"] and idle["new_us"]
     if idle and on_both_sides and abs(idle["delta_us"]) > abs(first["delta_us"]):
-        first = {"name": "device idle time", "delta_us": idle["delta_us"], "cause": "see the host"}
+        first = {
+            "name": "device idle time",
+            "delta_us": idle["delta_us"],
+            "cause": "the host's part",
+        }
     if not first["delta_us"]:
         return None
     change = ("+" if first["delta_us"] > 0 else "") + spell_time(first["delta_us"])
-    doubt = ", within noise" if first.get("beyond_noise") is False else ""
+    in_speed = first["cause"] in ("slower_per_call", "faster_per_call", "outside_operators")
+    doubt = ", within noise" if in_speed and first["beyond_noise"] is False else ""
     return f"{first['name']}, {change} a step ({first['cause'].replace('_', ' ')}{doubt})"
 
 

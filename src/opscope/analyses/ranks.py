@@ -74,6 +74,7 @@ def ranks(
             columns.STRAGGLER: roster.ranks[late[0].place].number if late else None,
             columns.LATE_PER_STEP: microseconds(late[0].per_step) if late else None,
             columns.LATE_SHARE: 100 * float(late[0].share) if late else None,
+            columns.EXPOSED: microseconds(late[0].exposed) if late else None,
             columns.RANKS: len(roster.ranks),
             columns.WORLD_SIZE: roster.world_size,
             columns.MISSING: roster.missing,
@@ -173,7 +174,7 @@ def _steps_table(ranks: list[Rank], grid: Grid) -> Table:
 
 
 def _collectives_table(matching: Matching) -> Table:
-    rows = []
+    rows: list[dict[str, Any]] = []
     for channel, traffic in matching.traffic.items():
         if not traffic.calls:
             continue
@@ -227,7 +228,7 @@ def _gaps(ranks: list[Rank], grid: Grid, matching: Matching) -> list[Notice]:
         "come from different runs.",
         "unknown_groups": unnamed
         and len(ranks) > 1
-        and any(window.has_subgroups for window in windows)
+        and any(window.collectives.has_subgroups for window in windows)
         and "The job has several process groups, and the trace does not say which a collective "
         "used. They are matched as if all ranks took part, so the waiting is approximate.",
     }

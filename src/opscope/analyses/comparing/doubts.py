@@ -8,7 +8,6 @@ import numpy as np
 
 from opscope.analyses.comparing.runs import Run
 from opscope.analyses.comparing.verdict import (
-    EQUIVALENT,
     FASTER,
     SLOWER,
     UNCHANGED,
@@ -23,6 +22,7 @@ from opscope.model.units import microseconds, spell_time
 _FEWEST_FOR_DRIFT = 20
 _DRIFT = 0.1
 _BACKLOG = 0.1
+_UNEVEN = 0.05
 
 
 def doubts(
@@ -57,25 +57,18 @@ def _with_slow_steps(
     typical: Judgement, times: list[list[list[int]]]
 ) -> tuple[Judgement, list[Notice]]:
     """A cost paid every tenth step is real, and the typical step never shows it."""
-    mean = judge(*times, trimmed=False)
-    if abs(mean.ratio / typical.ratio - 1) <= EQUIVALENT or mean.low is None:
+    mean = judge(times[0], times[1], trimmed=False)
+    if abs(mean.ratio / typical.ratio - 1) <= _UNEVEN or mean.low is None or mean.high is None:
         return typical, []
     both = (
         f"The mean step changed by {mean.ratio - 1:+.1%} and the typical step by "
         f"{typical.ratio - 1:+.1%}"
     )
-    if mean.verdict in (SLOWER, FASTER) and (
-        mean.verdict != typical.verdict or _larger(mean, typical)
-    ):
+    if mean.verdict in (SLOWER, FASTER) and not mean.low <= typical.ratio <= mean.high:
         message = f"{both}: some steps are regularly far slower. The verdict is on the mean."
         return mean, [Notice("uneven_steps", message)]
     message = f"{both}: a few steps were far slower, and the verdict leaves them out."
     return typical, [Notice("uneven_steps", f"{message} See them with --table steps.")]
-
-
-def _larger(mean: Judgement, typical: Judgement) -> bool:
-    """Whether the mean's whole interval lies beyond the typical step's ratio."""
-    return not (mean.low or 0) <= typical.ratio <= (mean.high or 0)
 
 
 def _drift(source: str, series: list[int]) -> list[Notice]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import statistics
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,16 +12,17 @@ import numpy as np
 from opscope.analyses.comparing import columns
 from opscope.analyses.comparing.causes import Cause, cause_of, is_beyond_noise
 from opscope.analyses.comparing.runs import Run, extent
+from opscope.analyses.comparing.stalls import stalled_time
 from opscope.analyses.comparing.tallies import Operators, Tallies, Work, averaged, find_stand_ins
 from opscope.analyses.coverage import Coverage
 from opscope.model.kinds import Kind
 from opscope.model.report import Column, Table
 from opscope.model.trace import STEP_NAME, Trace
-from opscope.model.units import microseconds
+from opscope.model.units import counted, microseconds, spell_time
 
 Row = dict[str, Any]
 
-_PARTS = ("operators", "outside_operators", "idle", "overlap", "remainder")
+_PARTS = ("operators", "outside_operators", "stalls", "idle", "overlap", "remainder")
 _ROWS_SHOWN = 10
 
 
@@ -31,7 +31,6 @@ class Side:
     """The traces of one side. Its operators are timed on the device if it used one."""
 
     runs: list[Operators]
-    filtered: bool
 
     @property
     def traces(self) -> list[Trace]:
@@ -75,6 +74,8 @@ class Side:
                 work.time[np.isin(work.owner, np.flatnonzero(host.kind == Kind.STEP))].sum()
             )
             parts = {"operators": total - outside, "outside_operators": outside}
+            parts["stalls"] = int(run.stalled.sum())
+            total += parts["stalls"]
         parts["overlap"] = min(used.length - total, 0)
         parts["remainder"] = steps.length - sum(parts.values())
         return {part: time / max(len(trace.steps), 1) for part, time in parts.items()}
@@ -83,18 +84,18 @@ class Side:
 class Explanation:
     """The tables that account for the difference between two sides' recorded steps."""
 
-    def __init__(self, base: list[Run], new: list[Run]) -> None:
+    def __init__(self, base: list[Run], new: list[Run], *, keep_stalls: bool) -> None:
         traces = [[run.trace for run in side if run.trace] for side in (base, new)]
         self.other_backend = len({t.device_label for side in traces for t in side}) > 1
         stand_ins = find_stand_ins(*traces, other_backend=self.other_backend)
         self.base, self.new = (
-            Side([Operators(trace, stand_ins) for trace in side], any(r.filtered for r in runs))
-            for side, runs in zip(traces, (base, new), strict=True)
+            Side([Operators(t, stand_ins, None if keep_stalls else stalled_time(t)) for t in side])
+            for side in traces
         )
         self._parts = self.base.parts(), self.new.parts()
-        self._change = sum(self._parts[1].values()) - sum(self._parts[0].values())
-        self._operators = self.base.operators(), self.new.operators()
-        self.operator_rows = self._operator_rows(*self._operators)
+        before, after = (sum(parts.values()) - parts["stalls"] for parts in self._parts)
+        self._change = after - before
+        self.operator_rows = self._operator_rows(self.base.operators(), self.new.operators())
         self.both_on_devices = self.base.on_device and self.new.on_device
 
     def parts_table(self, base_step: float, new_step: float) -> Table:
@@ -110,6 +111,21 @@ class Explanation:
         ]
         shown = [columns.PART, columns.BASE_TIME, columns.NEW_TIME, columns.DELTA]
         return Table.from_rows("parts", "Parts of a step", shown, rows)
+
+    def stall_notes(self) -> list[str]:
+        """What was set aside, so that a stall which is the real change is not lost from sight."""
+        notes = []
+        for name, side in (("base", self.base), ("new", self.new)):
+            run = max(side.runs, key=lambda run: int(run.stalled.max(initial=0)))
+            if run.stalled.any():
+                row = int(run.stalled.argmax())
+                count = sum(int(np.count_nonzero(run.stalled)) for run in side.runs)
+                notes.append(
+                    f"On the {name} side, {counted(count, 'call')} took far longer than in other "
+                    f"steps, at worst {run.trace.names[run.trace.host.name[row]]} by "
+                    f"{spell_time(microseconds(run.stalled[row]))}. No operator is charged with that."
+                )
+        return notes
 
     def operators_table(self) -> Table:
         """By the time that counts on each side."""
@@ -128,24 +144,6 @@ class Explanation:
         )
         title = "Operators, by self CPU time per step, without waits for the device"
         return self.table("host_ops", title, columns.OPERATOR, self._operator_rows(before, after))
-
-    def kernels_table(self) -> Table:
-        """A kernel that replaced another under the same operator is neither new nor gone."""
-        before, after = (side.tally(Operators.by_kernel) for side in (self.base, self.new))
-        causes = {row["name"]: row["cause"] for row in self.operator_rows}
-        rows = []
-        for name in before.keys() | after.keys():
-            operators = (after.get(name) or before[name]).kernels
-            operator = max(operators, key=operators.__getitem__, default=None)
-            cause = cause_of(*(_without_kernels(side, name) for side in (before, after)))
-            replaced = causes.get(operator, "") in ("other_kernel", "other_shapes", "other_dtypes")
-            if cause.word in ("new", "gone") and replaced:
-                cause = Cause("other_kernel", f"{cause.word} in {operator}")
-            elif operator and not cause.detail:
-                cause = Cause(cause.word, f"in {operator}")
-            rows.append({"name": name, **change_row(before, after, name, cause)})
-        table = self.table("kernels", "Kernels, per step", columns.KERNEL, ranked(rows, "name"))
-        return table
 
     def table(self, name: str, title: str, first: Column, rows: list[Row]) -> Table:
         """A table of changes, with each row's share of the whole."""
@@ -172,11 +170,6 @@ def operator_cause(before: Tallies, after: Tallies, key: Any, name: str) -> Caus
     if name == STEP_NAME and cause.word in ("slower_per_call", "faster_per_call"):
         return Cause("outside_operators", "Python or waiting")
     return cause
-
-
-def _without_kernels(tallies: Tallies, name: str) -> Any:
-    tally = tallies.get(name)
-    return tally and type(tally)(tally.by_signature, defaultdict(float), tally.variance)
 
 
 def times_row(before: float, after: float) -> Row:

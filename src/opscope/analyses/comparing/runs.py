@@ -36,8 +36,6 @@ class Run:
     process: ProcessRecord | None
     #: Some recorded steps were chosen, so the unprofiled ones are not what was asked for.
     steps_chosen: bool = False
-    #: Only some of each step's events count.
-    filtered: bool = False
     notes: list[str] = field(default_factory=list)
     warnings: list[Notice] = field(default_factory=list)
 
@@ -84,7 +82,7 @@ def read_run_of(
         raise UsageError(f"No step of {trace.source} lies in that time range. Widen it.")
     run = Run(trace.source, trace, trace.run, trace.process)
     run.notes, run.warnings = list(trace.notes), list(trace.warnings)
-    run.steps_chosen = len(trace.steps) < np.count_nonzero(trace.host.kind == Kind.STEP)
+    run.steps_chosen = len(trace.steps) < int(np.count_nonzero(trace.host.kind == Kind.STEP))
     times = [step.end - step.start for step in trace.steps]
     if not run.steps_chosen and len(times) > FEWEST_VALUES and _is_warm_up(trace, times):
         run.notes.append(
@@ -93,16 +91,8 @@ def read_run_of(
             "ones, and is left out as warm-up."
         )
         trace = replace(trace, steps=trace.steps[1:])
-    if trace.steps:
-        everything = _in_steps(_unnarrowed(trace))
-        run.trace = _in_steps(trace)
-    else:
-        everything = _unnarrowed(trace)
-    assert run.trace is not None
-    run.filtered = bool(
-        (everything.host.selected != run.trace.host.selected).any()
-        or (everything.device.selected != run.trace.device.selected).any()
-    )
+    # What ran before the first step or after the last belongs to no step.
+    run.trace = trace.narrow(steps={step.number for step in trace.steps}) if trace.steps else trace
     return run
 
 
@@ -110,16 +100,6 @@ def _is_warm_up(trace: Trace, times: list[int]) -> bool:
     return times[0] > _WARM_UP_FACTOR * max(times[1:]) and trace.steps[0].number not in {
         step.number for step in trace.steps[1:]
     }
-
-
-def _in_steps(trace: Trace) -> Trace:
-    return trace.narrow(steps={step.number for step in trace.steps})
-
-
-def _unnarrowed(trace: Trace) -> Trace:
-    host = replace(trace.host, selected=np.ones(len(trace.host), bool))
-    device = replace(trace.device, selected=np.ones(len(trace.device), bool))
-    return replace(trace, host=host, device=device)
 
 
 def _without_trace(folder: Path, rank: int | None) -> Run | None:

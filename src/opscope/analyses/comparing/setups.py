@@ -79,7 +79,7 @@ def _batch_shape(trace: Trace) -> str | None:
     rows = np.flatnonzero(layers & (host.kind == Kind.OPERATOR) & (host.inputs > 0))
     rows = rows[np.argsort(host.start[rows], kind="stable")]
     first = np.searchsorted(host.start[rows], [step.start for step in trace.steps] or [0])
-    shapes = []
+    shapes: list[str] = []
     for row in rows[first[first < len(rows)]].tolist():
         position = _BATCH_ARGUMENT[trace.names[host.name[row]]]
         shapes += map(str, trace.inputs[host.inputs[row]].shapes[position : position + 1])

@@ -71,13 +71,17 @@ class Work:
 class Operators:
     """The operator that answers for each host row.
 
-    A runtime call counts towards the operator around it, and a stand-in (``aten::cudnn_convolution``
-    where the other side has ``aten::miopen_convolution``) towards the operator that chose it.
+    A runtime call counts towards the operator around it. A stand-in (``aten::cudnn_convolution``,
+    where the other side has ``aten::miopen_convolution``) counts towards the one that chose it.
     """
 
-    def __init__(self, trace: Trace, stand_ins: set[str] | None = None) -> None:
+    def __init__(
+        self, trace: Trace, stand_ins: set[str] | None = None, stalled: Integers | None = None
+    ) -> None:
         host = trace.host
         self.trace = trace
+        #: Each row's self time that is set aside, and charged to no operator.
+        self.stalled = np.zeros(len(host), np.int64) if stalled is None else stalled
         own = ~is_runtime(host.kind)
         self._innermost = host.nearest(own)
         is_operator = host.kind == Kind.OPERATOR
@@ -96,7 +100,8 @@ class Operators:
         counted = host.selected & (host.kind != Kind.HOST_COLLECTIVE)
         rows = np.flatnonzero(counted if with_waits else counted & (host.kind != Kind.SYNC))
         stand_in = np.where(self._stands_in[rows], host.name[rows], -1)
-        return Work(self.row[rows], host.self_time[rows], host.start[rows], stand_in)
+        time = host.self_time[rows] - self.stalled[rows]
+        return Work(self.row[rows], time, host.start[rows], stand_in)
 
     def device_work(self) -> Work:
         """Kernels, copies and memsets."""

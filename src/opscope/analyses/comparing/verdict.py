@@ -28,6 +28,8 @@ class Judgement:
     new: float
     low: float | None
     high: float | None
+    #: Whether the times are typical steps, and not plain means.
+    trimmed: bool
 
     @property
     def ratio(self) -> float:
@@ -55,10 +57,10 @@ def judge(
     times = math.exp(before.value), math.exp(after.value)
     margin = change.margin(confidence)
     if margin is None:
-        return Judgement(INCONCLUSIVE, *times, None, None)
+        return Judgement(INCONCLUSIVE, *times, None, None, trimmed)
     # The cap keeps the bounds of wild samples finite.
     low, high = (math.exp(change.value + sign * min(margin, 20)) for sign in (-1, 1))
-    return Judgement(_verdict(math.exp(change.value), low, high), *times, low, high)
+    return Judgement(_verdict(math.exp(change.value), low, high), *times, low, high, trimmed)
 
 
 def _verdict(ratio: float, low: float, high: float) -> str:

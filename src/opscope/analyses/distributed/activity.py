@@ -17,7 +17,6 @@ from opscope.model.trace import Trace
 
 HOST, DEVICE = "host", "device"
 OUTSIDE_OPERATORS = "[outside operators]"
-BEFORE_RECORDING = "[before its recording began]"
 
 
 @dataclass
@@ -58,10 +57,6 @@ def observe(source: Trace | Path, reading: Reading, awaited: Coverage) -> Activi
     launcher = np.where(lookup(is_step, device.owner[rows], True), -1, device.owner[rows])
     name = np.where(launcher >= 0, lookup(host.name, launcher), device.name[rows])
     add(DEVICE, name, duration, awaited.within(start, start + duration))
-
-    begin = trace.steps[0].start if trace.steps else 0
-    if early := int(awaited.within(awaited.start[:1], np.array([begin]))[:1].clip(0).sum()):
-        activity.while_awaited[HOST, BEFORE_RECORDING] = early
     return activity
 
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from opscope.analyses.coverage import Coverage
 from opscope.analyses.distributed.activity import (
-    BEFORE_RECORDING,
     DEVICE,
+    HOST,
     OUTSIDE_OPERATORS,
     Activity,
     observe,
@@ -26,8 +26,12 @@ from opscope.analyses.estimates import FEWEST_VALUES
 from opscope.model.report import Finding, Notice
 from opscope.model.units import counted, microseconds, spell_time
 
+BEFORE_RECORDING = "[before its first step]"
+
 # A single step's lateness that is worth a word, as a share of the step.
 _STALL = 0.25
+# Shares of the straggler's lateness.
+_SKEW, _MOSTLY = 0.25, 0.9
 
 
 @dataclass
@@ -64,21 +68,49 @@ def blame(
     steps = (~np.isnan(grid.step_time)).sum(axis=1)
     rows = _rows(seen[:own_windows], seen[own_windows:], steps[worst.place] / steps[peer])
 
+    if (head_start := _head_start(ranks, grid, matching, worst.place)) > _SKEW * worst.per_step:
+        rows = _with_late_start(rows, microseconds(head_start))
+
     amount = f"{_time(worst.per_step)} a step ({worst.share:.0%} of a step)"
+    if worst.exposed < _MOSTLY * worst.per_step:
+        amount += f"; their own compute hides all but {_time(worst.exposed)} of that"
     others = [ranks[rank.place].number for rank in late[1:]]
     reason = f"Rank {number} was late in {worst.steps_late} of {counted(worst.steps, 'step')}."
+    if worst.steps == 1:
+        reason = f"Rank {number} waited least in the one step that was matched."
     if others:
-        reason += f" Also late, by no more: {spell_ranks(others)}."
+        reason += f" Also late: {spell_ranks(others)}."
     finding = Finding(
         "straggler",
         f"The others wait for rank {number}, which is late by {amount}."
         + _doing(rows, ranks[peer].number, worst),
         _advice(rows, number),
-        microseconds(worst.per_step * worst.steps),
+        microseconds(worst.exposed * worst.steps),
         evidence="ranks",
     )
     title = f"What rank {number} did, against rank {ranks[peer].number}"
     return Blame(reason, rows, title, [finding], _doubts(rows, worst, number))
+
+
+def _head_start(ranks: list[Rank], grid: Grid, matching: Matching, place: int) -> float:
+    """How much earlier the peers began their first step, reckoned back from a collective."""
+
+    def lead(other: int) -> float | None:
+        window, wait = ranks[other].parts[0].window, matching.wait[other][0]
+        first = np.flatnonzero((wait >= 0) & (window.collectives.step == 0))[:1]
+        if not len(first) or ranks[other].keys[0][0] != ranks[place].keys[0][0]:
+            return None
+        return float((window.collectives.start + wait)[first[0]] - window.step_start[0])
+
+    own = lead(place)
+    others = [lead(other) for other in grid.peers[place] if other != place]
+    known = [time for time in others if time is not None]
+    return float(np.median(known)) - own if known and own is not None else 0.0
+
+
+def _with_late_start(rows: list[dict[str, Any]], time: float) -> list[dict[str, Any]]:
+    row = {"kind": HOST, "name": BEFORE_RECORDING, "excess_us": time}
+    return sorted([*rows, row], key=lambda row: -row["excess_us"])
 
 
 def _typical_peer(grid: Grid, place: int, late: set[int]) -> int:
@@ -93,16 +125,11 @@ def _rows(own: list[Activity], peer: list[Activity], scale: float) -> list[dict[
     usual: Counter[tuple[str, str]] = sum((seen.total for seen in peer), Counter())
     rows = []
     for key in sorted({*total, *awaited}):
-        row = {"kind": key[0], "name": key[1], "while_awaited_us": microseconds(awaited[key])}
-        if key[1] != BEFORE_RECORDING:
-            times = microseconds(total[key]), microseconds(usual[key] * scale)
-            row |= {"self_us": times[0], "peer_us": times[1], "excess_us": times[0] - times[1]}
-        rows.append(row)
-    return sorted(rows, key=lambda row: -_excess(row))
-
-
-def _excess(row: dict[str, Any]) -> float:
-    return float(row.get("excess_us", row["while_awaited_us"]))
+        own_us, peer_us = microseconds(total[key]), microseconds(usual[key] * scale)
+        row = {"kind": key[0], "name": key[1], "self_us": own_us, "peer_us": peer_us}
+        during = microseconds(awaited[key])
+        rows.append({**row, "excess_us": own_us - peer_us, "while_awaited_us": during})
+    return sorted(rows, key=lambda row: -row["excess_us"])
 
 
 def _doing(rows: list[dict[str, Any]], peer: int, worst: Lateness) -> str:
@@ -110,19 +137,22 @@ def _doing(rows: list[dict[str, Any]], peer: int, worst: Lateness) -> str:
     if not rows:
         return ""
     sentences = []
-    during = max(rows, key=lambda row: row["while_awaited_us"])
-    if during["while_awaited_us"]:
+    during = max(rows, key=lambda row: row.get("while_awaited_us", 0))
+    if during.get("while_awaited_us"):
         time = spell_time(during["while_awaited_us"] / worst.steps)
         sentences.append(f"While they waited, it spent most time {_where(during)} ({time} a step).")
-    if rows[0].get("excess_us", 0) > 0:
+    if rows[0]["name"] == BEFORE_RECORDING:
+        time = spell_time(rows[0]["excess_us"])
+        sentences.append(f"The likely cause is that it began its first step {time} after them.")
+    elif rows[0]["excess_us"] > 0:
         time = spell_time(rows[0]["excess_us"] / worst.steps)
         sentences.append(f"It spent {time} a step more than rank {peer} {_where(rows[0])}.")
     return "".join(f" {sentence}" for sentence in sentences)
 
 
 def _where(row: dict[str, Any]) -> str:
-    if row["name"] in (OUTSIDE_OPERATORS, BEFORE_RECORDING):
-        return str(row["name"].strip("[]"))
+    if row["name"] == OUTSIDE_OPERATORS:
+        return "outside operators"
     return f"in {row['name']}" + (" on the device" if row["kind"] == DEVICE else "")
 
 
@@ -143,11 +173,11 @@ def _advice(rows: list[dict[str, Any]], rank: int) -> str:
 
 def _doubts(rows: list[dict[str, Any]], worst: Lateness, rank: int) -> list[Notice]:
     notices = []
-    early = sum(row["while_awaited_us"] for row in rows if row["name"] == BEFORE_RECORDING)
-    if early > microseconds(worst.per_step * worst.steps) / 4:
+    early = sum(row["excess_us"] for row in rows if row["name"] == BEFORE_RECORDING)
+    if early > _SKEW * microseconds(worst.per_step * worst.steps):
         message = (
-            f"The others waited {spell_time(early)} for rank {rank} before its first recorded "
-            "step began, which may only mean that its profiler took longer to start."
+            f"Rank {rank} began its first recorded step {spell_time(early)} after its peers, "
+            "which may only mean that its profiler took longer to start."
         )
         notices.append(Notice("late_start", message))
     if worst.steps < FEWEST_VALUES:

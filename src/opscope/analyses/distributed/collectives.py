@@ -67,6 +67,8 @@ class Collectives:
     #: The whole buffer that bandwidth is reckoned from, or -1.
     size: Integers
     selected: Mask
+    #: Whether the job shows signs of groups other than the whole world.
+    has_subgroups: bool
 
 
 def find_collectives(trace: Trace, step_starts: Integers, step_ends: Integers) -> Collectives:
@@ -89,12 +91,18 @@ def find_collectives(trace: Trace, step_starts: Integers, step_ends: Integers) -
     evidence = _evidence(trace, np.append(on_host, call), both("name"), both("details"))
     from_host = np.arange(len(issued)) < len(on_host)
     kinds, number = np.unique(np.column_stack([from_host, evidence]), axis=0, return_inverse=True)
-    described = [_describe(trace, *kind) for kind in kinds.tolist()]
+    number = number.reshape(-1)
+    described = [_describe(trace, trace.world_size, *kind) for kind in kinds.tolist()]
+    in_group = np.array([channel.operation != POINT_TO_POINT for channel, _ in described], bool)
+    # Each process group has a stream of its own.
+    streams = np.unique(device.track[on_device][in_group[number[len(on_host) :]]])
+    if has_subgroups := len(streams) > 1 or _lists_subgroups(trace):
+        described = [_describe(trace, None, *kind) for kind in kinds.tolist()]
     channels = list(dict.fromkeys(channel for channel, _ in described))
     step = np.searchsorted(step_starts, issued, "right") - 1
     step[issued >= lookup(step_ends, step, 0)] = -1
     order = np.lexsort((both("start"), issued))
-    number = number.reshape(-1)[order]
+    number = number[order]
     return Collectives(
         channels=channels,
         channel=np.array([channels.index(channel) for channel, _ in described], np.int32)[number],
@@ -103,6 +111,7 @@ def find_collectives(trace: Trace, step_starts: Integers, step_ends: Integers) -
         duration=both("duration")[order],
         size=np.array([size for _, size in described], np.int64)[number],
         selected=both("selected")[order],
+        has_subgroups=has_subgroups,
     )
 
 
@@ -123,20 +132,26 @@ def _evidence(trace: Trace, call: Rows, name: Rows, details: Rows) -> Integers:
 
 
 def _describe(
-    trace: Trace, on_host: int, name: int, details: int, call_name: int, inputs: int
+    trace: Trace,
+    usual_size: int | None,
+    on_host: int,
+    name: int,
+    details: int,
+    call_name: int,
+    inputs: int,
 ) -> tuple[Channel, int]:
     known = trace.details[details]
     names = [known.collective or "", trace.names[call_name] if call_name >= 0 else ""]
     operations = (_operation(text) for text in (*names, trace.names[name]))
     operation = next((found for found in operations if found), UNKNOWN)
-    ranks = known.group_size or (None if has_subgroups(trace) else trace.world_size)
+    ranks = known.group_size or usual_size
     channel = Channel(operation, known.group_name, known.group_ranks, ranks, bool(on_host))
     if known.elements_in is None:
         known = _from_inputs(known, trace.inputs[inputs], operation, ranks)
     return channel, _size(known, operation)
 
 
-def has_subgroups(trace: Trace) -> bool:
+def _lists_subgroups(trace: Trace) -> bool:
     """Whether the header lists a process group that is smaller than the world."""
     groups = trace.header.get("distributedInfo", {}).get("pg_config")
     return isinstance(groups, list) and any(

@@ -12,6 +12,9 @@ LATE_PER_STEP = Column(
     "late_per_step_us", "Late by, per step", _US, "How much longer its peers wait than it does."
 )
 LATE_SHARE = Column("late_percent", "Share of a step", Unit.PERCENT, "That, against step time.")
+EXPOSED = Column(
+    "exposed_per_step_us", "Not hidden", _US, "The part of that which no compute of theirs hides."
+)
 RANKS = Column("ranks", "Ranks", Unit.COUNT, "The ranks that were analysed.")
 WORLD_SIZE = Column("world_size", "World size", Unit.COUNT, "The ranks that the job had.")
 MISSING = Column(

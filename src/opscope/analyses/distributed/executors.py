@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import multiprocessing
+import signal
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, CancelledError, Executor, ProcessPoolExecutor
 from contextlib import contextmanager
@@ -49,7 +50,9 @@ def local_pool(jobs: int) -> Iterator[Executor | None]:
         yield None
         return
     # A forked child can inherit a lock that one of the parent's threads holds.
-    pool = ProcessPoolExecutor(jobs, mp_context=multiprocessing.get_context("spawn"))
+    context = multiprocessing.get_context("spawn")
+    # On Ctrl-C a worker just ends, without a traceback of its own.
+    pool = ProcessPoolExecutor(jobs, context, signal.signal, (signal.SIGINT, signal.SIG_DFL))
     try:
         yield pool
     finally:

@@ -61,9 +61,13 @@ class Matching:
         #: The ranks whose collectives in some step could not be lined up with the others'.
         self.unmatched: set[int] = set()
         self.checked = self.misaligned = 0
-        for channel, by_step in _runs(ranks).items():
-            for runs in by_step.values():
+        for by_channel in _runs(ranks).values():
+            #: The ends and durations of what every rank must wait in, by the ranks in it.
+            self._together: dict[tuple[int, ...], list[Integers]] = defaultdict(list)
+            for channel, runs in by_channel.items():
                 self._add(channel, runs)
+            for pieces in self._together.values():
+                self._check(*np.concatenate(pieces, axis=2))
 
     def _add(self, channel: Channel, runs: list[Run]) -> None:
         traffic = self.traffic[channel]
@@ -94,7 +98,7 @@ class Matching:
         traffic.matched += int(counted.sum())
         traffic.wait += float((wait.clip(0).sum(axis=0) / present.sum(axis=0))[counted].sum())
         if channel.operation.startswith(("all_", "reduce_", "barrier")) and present.all():
-            self._check(ends, duration)
+            self._together[tuple(run.rank for run in runs)].append(np.stack([ends, duration]))
 
     def _lined_up(self, runs: list[Run]) -> tuple[list[Run], list[int], int]:
         """Order decides. A recording that began or ended mid-step is placed by its rhythm."""
@@ -118,8 +122,8 @@ class Matching:
         self.misaligned += int((apart > np.maximum(duration.max(axis=0) // 4, 1_000_000)).sum())
 
 
-def _runs(ranks: list[Rank]) -> dict[Channel, dict[StepKey, list[Run]]]:
-    found: dict[Channel, dict[StepKey, list[Run]]] = defaultdict(lambda: defaultdict(list))
+def _runs(ranks: list[Rank]) -> dict[StepKey, dict[Channel, list[Run]]]:
+    found: dict[StepKey, dict[Channel, list[Run]]] = defaultdict(lambda: defaultdict(list))
     for place, rank in enumerate(ranks):
         for window, (part, keys) in enumerate(zip(rank.parts, rank.keys, strict=True)):
             table = part.window.collectives
@@ -130,7 +134,7 @@ def _runs(ranks: list[Rank]) -> dict[Channel, dict[StepKey, list[Run]]]:
             pieces = np.split(rows[order].astype(np.int32), firsts[1:])
             for number, piece in zip(cells.tolist(), pieces, strict=False):
                 channel, step = divmod(number, len(keys))
-                found[table.channels[channel]][keys[step]].append(Run(place, window, table, piece))
+                found[keys[step]][table.channels[channel]].append(Run(place, window, table, piece))
     return found
 
 

@@ -115,6 +115,8 @@ class Lateness:
     #: Nanoseconds, and the share of a step.
     per_step: float
     share: float
+    #: The part of ``per_step`` in which the peers had nothing to compute.
+    exposed: float
     steps: int
     steps_late: int
 
@@ -122,6 +124,8 @@ class Lateness:
 def late_ranks(grid: Grid) -> list[Lateness]:
     """The latest first."""
     step_time = known_median(grid.step_time)
+    # One delay makes the others wait in every gradient bucket, mostly while they compute on.
+    held_up = _lateness(grid.communication - grid.overlap, grid.peers)
     found = []
     for place, lateness in enumerate(grid.lateness):
         known = ~np.isnan(lateness) & (step_time > 0)
@@ -129,7 +133,8 @@ def late_ranks(grid: Grid) -> list[Lateness]:
         if late.sum() > 0 and _is_regular(late / np.median(usual)):
             steps_late = int((late > _CERTAIN_LATENESS * usual).sum())
             share = late.sum() / usual.sum()
-            found.append(Lateness(place, float(late.mean()), share, len(late), steps_late))
+            hold_up = float(held_up[place][known].mean().clip(0, late.mean()))
+            found.append(Lateness(place, float(late.mean()), share, hold_up, len(late), steps_late))
     return sorted(found, key=lambda rank: -rank.per_step)
 
 

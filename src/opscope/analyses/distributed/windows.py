@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from opscope.analyses.coverage import Coverage
-from opscope.analyses.distributed.collectives import Collectives, find_collectives, has_subgroups
+from opscope.analyses.distributed.collectives import Collectives, find_collectives
 from opscope.model.arrays import Integers
 from opscope.model.errors import OpscopeError
 from opscope.model.kinds import Kind
@@ -64,7 +64,6 @@ class Window:
     communication: Integers
     overlap: Integers
     collectives: Collectives
-    has_subgroups: bool
     #: The host started collectives on a device, whose side of them was not recorded.
     lacks_device_side: bool
     is_empty: bool
@@ -99,7 +98,6 @@ def summarise(source: Trace | Path, reading: Reading) -> Window | Unreadable:
         communication=communication,
         overlap=overlap,
         collectives=collectives,
-        has_subgroups=has_subgroups(trace),
         lacks_device_side=not len(collectives.start) and Kind.COLLECTIVE_CALL in host.kind,
         is_empty=not len(starts) or not (host.selected.any() or device.selected.any()),
         warnings=trace.warnings,
