@@ -12,6 +12,8 @@ from opscope.bench.placement import leaves
 # two correct matrix products.
 _RTOL = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _RTOL_OF_NARROWER_FLOATS = 0.25
+# Entries compared at a time, since they are widened to doubles.
+_PIECE = 1 << 20
 
 Snapshot = dict[str, Any]
 
@@ -55,26 +57,43 @@ def _tensor_difference(
 ) -> str | None:
     if got.shape != wanted.shape:
         return f"has shape {list(got.shape)}, not {list(wanted.shape)}"
+    got, wanted = got.flatten(), wanted.flatten()
     if rtol is None:
         rtol = max(_default_rtol(got), _default_rtol(wanted))
-    if not rtol and not atol and not got.is_floating_point() and not wanted.is_floating_point():
-        wrong = got != wanted
-    else:
-        wide = torch.complex128 if got.is_complex() or wanted.is_complex() else torch.float64
-        got, wanted = got.to(wide), wanted.to(wide)
-        if atol is None:
-            # Entries that cancel to almost nothing keep the rounding error of the typical one.
-            # A median, since a few huge entries, such as a mask's, must not excuse the others.
-            sizes = wanted[wanted.isfinite() & (wanted != 0)].abs()
-            atol = rtol * float(sizes.median()) if len(sizes) else 0.0
-        wrong = ~torch.isclose(got, wanted, rtol=rtol, atol=atol, equal_nan=True)
+    if atol is None:
+        atol = rtol * _typical_size(wanted)
+    pieces = zip(got.split(_PIECE), wanted.split(_PIECE), strict=True)
+    wrong = torch.cat([_mismatches(ours, theirs, rtol, atol) for ours, theirs in pieces])
     if not wrong.any():
         return None
-    first = int(wrong.flatten().byte().argmax())
+    first = int(wrong.view(torch.uint8).argmax())
+    ours, theirs = (_spelled(tensor[first].item()) for tensor in (got, wanted))
     return (
-        f"differs in {int(wrong.sum()):,} of {wrong.numel():,} entries, such as "
-        f"{got.flatten()[first].item()} for {wanted.flatten()[first].item()}"
+        f"differs in {int(wrong.count_nonzero()):,} of {len(wrong):,} entries, "
+        f"such as {ours} for {theirs}"
     )
+
+
+def _mismatches(got: torch.Tensor, wanted: torch.Tensor, rtol: float, atol: float) -> torch.Tensor:
+    if not (rtol or atol or _default_rtol(got) or _default_rtol(wanted)):
+        return got != wanted  # Doubles cannot tell large integers apart.
+    wide = torch.complex128 if got.is_complex() or wanted.is_complex() else torch.float64
+    return ~torch.isclose(got.to(wide), wanted.to(wide), rtol=rtol, atol=atol, equal_nan=True)
+
+
+def _typical_size(entries: torch.Tensor) -> float:
+    """Entries that cancel to almost nothing keep the rounding error of a typical one.
+
+    A median, since a few huge entries, such as a mask's, must not excuse all the others.
+    """
+    some = entries[:: len(entries) // _PIECE + 1]
+    sizes = (some if some.is_complex() else some.double()).abs()
+    sizes = sizes[sizes.isfinite() & (sizes != 0)]
+    return float(sizes.median()) if len(sizes) else 0.0
+
+
+def _spelled(number: complex) -> str:
+    return str(number) if isinstance(number, int) else f"{number:.9g}"
 
 
 def _default_rtol(tensor: torch.Tensor) -> float:

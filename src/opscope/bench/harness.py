@@ -73,7 +73,8 @@ def benchmark(
 
 def choose_devices(wanted: DeviceSpec | Sequence[DeviceSpec] | None) -> list[torch.device]:
     """Each device once, with its index. Names may be joined by commas."""
-    listed = wanted if isinstance(wanted, list | tuple) else ["auto" if wanted is None else wanted]
+    wanted = "auto" if wanted is None else wanted
+    listed: Sequence[Any] = wanted if isinstance(wanted, list | tuple) else [wanted]
     devices = []
     for entry in listed:
         for spec in map(str.strip, entry.split(",")) if isinstance(entry, str) else [entry]:
@@ -97,27 +98,34 @@ def run_variants(
 ) -> Iterator[Outcome]:
     """Run one variant at a time, so that only its tensors are alive."""
     threads_before = torch.get_num_threads()
+    threads = settings.threads or threads_before
     try:
+        _use_threads(threads)
         for device in devices:
             seen: Counter[str] = Counter()
-            torch.set_num_threads(settings.threads or threads_before)
             for variant in variants_for(device):
                 seen[variant.name] += 1
                 repeat = seen[variant.name]
                 name = variant.name if repeat == 1 else f"{variant.name}#{repeat}"
                 announce(f"Timing {name} on {device}")
-                outcome = Outcome(name, variant, device, torch.get_num_threads())
+                outcome = Outcome(name, variant, device, threads)
                 with _as_current(device):
                     Race(outcome, settings).run()
                 gc.collect()
                 # A case may have set its own count, which must not reach the next.
-                torch.set_num_threads(settings.threads or threads_before)
+                _use_threads(threads)
                 yield outcome
     finally:
-        torch.set_num_threads(threads_before)
+        _use_threads(threads_before)
+
+
+def _use_threads(count: int) -> None:
+    # Setting the count, even to what it is, also changes MKL's settings.
+    if torch.get_num_threads() != count:
+        torch.set_num_threads(count)
 
 
 def _as_current(device: torch.device) -> Any:
     """Events are recorded on the current device."""
-    kind = kind_of(device)
-    return kind.module.device(device) if kind.indexed else nullcontext()
+    indexed = kind_of(device).indexed
+    return torch.accelerator.device_index(device.index) if indexed else nullcontext()

@@ -61,7 +61,11 @@ def watch(call: Callable[[], Any]) -> Sightings:
     # Compiled code hides its operators, and would be compiled again to include the watching.
     compiling = "torch._dynamo" in sys.modules
     seen = Sightings()
-    with torch.compiler.set_stance("force_eager") if compiling else nullcontext(), seen:
+    try:
+        with torch.compiler.set_stance("force_eager") if compiling else nullcontext(), seen:
+            output = call()
+    except Exception:
+        # Some code works only compiled or unwatched. A real fault will show itself again.
         output = call()
     seen.note(output)
     if seen.host_scalars and not seen.devices:

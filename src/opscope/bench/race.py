@@ -240,6 +240,7 @@ class Race:
         for timing in self._outcome.timings:
             try:
                 timing.operators = profile_operators(self._calls[timing.name], self._outcome.device)
+                self._outcome.warnings += timing.operators.warnings
             except Exception as error:  # The timings stand without it.
                 self._warn("profile_failed", timing.name, f"it could not be profiled: {error}")
 

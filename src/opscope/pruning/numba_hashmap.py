@@ -5,8 +5,8 @@ Indexing with ``uintp`` spares Numba's test for a negative index.
 
 from typing import Any
 
+import numba
 import numpy as np
-from numba import literally
 from numpy import uint32, uint64, uintp
 
 from opscope.pruning.layout import EMPTY, MULTIPLIERS_32, MULTIPLIERS_64, SHIFTS_32, SHIFTS_64
@@ -23,6 +23,8 @@ from opscope.pruning.numba_support import (
 _BLOCK = 1024
 # How many keys ahead a slot is prefetched.
 _AHEAD = 40
+# Lookups per cache line. It is higher than the array's, since prefetching hides more here.
+_SWEEP_BREAK_EVEN = 2.0
 _NO_SLOT = -1
 _WHOLE_WINDOWS = WINDOW - 1
 _MULTIPLIERS_64 = tuple(uint64(multiplier) for multiplier in MULTIPLIERS_64)
@@ -92,7 +94,7 @@ def lookup(
             continue
         # From the cache, the best window starts at the home slot, as it ends nearly every
         # search. From memory it is the home slot's cache line, which halves the lines fetched.
-        cached = sweep(cells, end - start)
+        cached = sweep(cells, end - start, _SWEEP_BREAK_EVEN)
         for block in range(start, end, _BLOCK):
             stop = min(block + _BLOCK, end)
             home_slots(keys[block : min(stop + _AHEAD, end)], cells.size // 2, homes)
@@ -110,7 +112,7 @@ def lookup(
 @kernel
 def _probe(keys: Any, homes: Any, cells: Any, alignment: int, deferred: Any, out: Any) -> bool:
     """Search one window for each key with no branch on hit or miss, then finish the rest."""
-    literally(alignment)
+    numba.literally(alignment)  # type: ignore[attr-defined, no-untyped-call]
     phase = np.intp(cells.ctypes.data // uintp(2 * cells.itemsize))
     window_starts = uintp(max(cells.size // 2 - WINDOW + 1, 0))
     narrowed, unfinished = False, 0

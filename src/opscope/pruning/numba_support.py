@@ -49,7 +49,7 @@ def prefetch(_typing: Any, array: Any, position: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         address = _address(context, builder, signature.args[0], *arguments)
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT32, _INT32, _INT32])
-        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        hint = builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=kind)
         to_read, every_level, as_data = _INT32(0), _INT32(3), _INT32(1)
         builder.call(
             hint, [builder.bitcast(address, cgutils.voidptr_t), to_read, every_level, as_data]
@@ -106,14 +106,14 @@ def _touch(_typing: Any, array: Any, position: Any) -> Any:
 
 
 @kernel
-def sweep(cells: Any, lookups: int) -> bool:
-    """Read ``cells`` into the cache, if ``lookups`` at random would read most of them anyway.
+def sweep(cells: Any, lookups: int, break_even: float) -> bool:
+    """Read ``cells`` into the cache, if there are ``break_even`` lookups for each cache line.
 
     Memory is several times faster in order than at random. Four streams keep more loads in
     flight than one, and real loads beat prefetch hints, which do not train the hardware's own.
     """
     size = cells.size * cells.itemsize
-    if size > min(_SWEEP_LIMIT_BYTES, lookups * LINE_BYTES // 2):
+    if size > min(_SWEEP_LIMIT_BYTES, lookups * LINE_BYTES / break_even):
         return False
     quarter = cells.size // 4
     for position in range(0, quarter, LINE_BYTES // cells.itemsize):

@@ -38,7 +38,9 @@ HITS = Column("hit_percent", "Hits", Unit.PERCENT, "The measured share of lookup
 FILL = Column("fill_percent", "Slots filled", Unit.PERCENT, "The measured share of slots in use.")
 
 _SEED = 42
-_DEFAULT_TABLES = 100
+# FBGEMM's, by the labels that they have in a result's name.
+_DEFAULTS: dict[str, Any] = {"T": 100, "B": 2048, "L": 20, "E": 100_000}
+_DEFAULTS |= {"ratio": 0.9, "hit": 0.9, "load": 0.75}
 # Requests take turns, so that none finds its rows in the cache from the call before.
 _POOL_BYTES, _FEWEST_REQUESTS, _MOST_REQUESTS = 128 << 20, 2, 100
 # The outputs being compared, their copies, and the plain torch back end's temporaries.
@@ -61,8 +63,8 @@ class Inputs(NamedTuple):
         Contenders share ``turns``, so that none follows another on the same request.
         """
         numbers = itertools.chain([0], turns)
-        requests, *rest = self
-        return lambda: lookup(self.requests[next(numbers) % len(requests)], *rest)
+        requests, rest = self.requests, self[1:]
+        return lambda: lookup(requests[next(numbers) % len(requests)], *rest)
 
 
 class _Lookups(Suite, ABC):
@@ -78,8 +80,8 @@ class _Lookups(Suite, ABC):
         own_parameters: dict[str, float],
         *,
         num_embeddings: int,
-        batch_size: int = 2048,
-        bag_size: int = 20,
+        batch_size: int = _DEFAULTS["B"],
+        bag_size: int = _DEFAULTS["L"],
         num_tables: int | None = None,
         requests_data_file: Path | None = None,
         tables: Sequence[int] | None = None,
@@ -93,7 +95,7 @@ class _Lookups(Suite, ABC):
         self._dtype = dtype_named(dtype[0], ("int32", "int64"))
         self._backend, self._kept = backend, num_embeddings
         self._limit = self._all_rows if all_rows else num_embeddings
-        self._tables, self._bag_size = num_tables or _DEFAULT_TABLES, bag_size
+        self._tables, self._bag_size = num_tables or _DEFAULTS["T"], bag_size
         self._bags = self._tables * batch_size
         self._count = self._bags * bag_size
         self._recorded: Request | None = None
@@ -140,7 +142,7 @@ class _Lookups(Suite, ABC):
             )
 
     def check_device(self, device: torch.device) -> None:
-        """The tables and requests must fit, here and on the host that builds them."""
+        """The tables and requests must fit there, and on the host that builds them."""
         requests = (self._pool + _WORKING_REQUESTS) * self._request_bytes + 16 * self._bags
         needed = self._table_bytes + requests + self._scratch_bytes()
         advice = "Lower --num-tables, --num-embeddings or --batch-size."
@@ -184,16 +186,16 @@ class _Lookups(Suite, ABC):
         rows = ours(inputs.requests[0], *inputs[1:], backend="torch")
         self.totals[HITS] = 100 * int((rows != EMPTY).count_nonzero()) / len(rows)
         turns = itertools.count(1)
-        lookups = {"fbgemm": theirs, "opscope": ours} if theirs else {"opscope": ours}
-        contenders = {name: inputs.in_turn(lookup, turns) for name, lookup in lookups.items()}
-        return Workload(contenders, items=self._count)
+        baseline = {"fbgemm": inputs.in_turn(theirs, turns)} if theirs else {}
+        return Workload(baseline | {"opscope": inputs.in_turn(ours, turns)}, items=self._count)
 
     def _fbgemm(self, inputs: Inputs) -> Callable[..., Tensor] | None:
         device = inputs.table.device
         try:
             importlib.import_module("fbgemm_gpu")
             lookup: Callable[..., Tensor] = getattr(torch.ops.fbgemm, self.operator)
-            lookup(inputs.offsets[:1], inputs.offsets.new_tensor([0, 1]), *_first_table(inputs))
+            one_bag = inputs.offsets.new_tensor([0, 1])
+            lookup(one_bag[:1], one_bag, inputs.table, inputs.table_offsets[:2])
         # A wheel made for another torch or another device fails in many ways.
         except Exception as error:
             if isinstance(error, ModuleNotFoundError) and error.name == "fbgemm_gpu":
@@ -208,13 +210,6 @@ class _Lookups(Suite, ABC):
         return lookup
 
 
-_DEFAULTS = {"T": 100, "B": 2048, "L": 20, "E": 100_000, "ratio": 0.9, "hit": 0.9, "load": 0.75}
-
-
-def _first_table(inputs: Inputs) -> tuple[Tensor, Tensor]:
-    return inputs.table, inputs.table_offsets[:2]
-
-
 class PrunedArray(_Lookups):
     """Each table maps E rows, at random places, to 0..E-1 in random order."""
 
@@ -222,7 +217,11 @@ class PrunedArray(_Lookups):
     operator = "pruned_array_lookup"
 
     def __init__(
-        self, *, num_embeddings: int = 100_000, pruning_ratio: float = 0.9, **options: Any
+        self,
+        *,
+        num_embeddings: int = _DEFAULTS["E"],
+        pruning_ratio: float = _DEFAULTS["ratio"],
+        **options: Any,
     ) -> None:
         self._length = self._all_rows = int(num_embeddings / (1 - pruning_ratio))
         self._width = 1
@@ -248,9 +247,9 @@ class PrunedHashmap(_Lookups):
     def __init__(
         self,
         *,
-        num_embeddings: int = 100_000,
-        hit_rate: float = 0.9,
-        pruning_hash_load_factor: float = 0.75,
+        num_embeddings: int = _DEFAULTS["E"],
+        hit_rate: float = _DEFAULTS["hit"],
+        pruning_hash_load_factor: float = _DEFAULTS["load"],
         **options: Any,
     ) -> None:
         try:

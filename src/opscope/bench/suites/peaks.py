@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -83,7 +84,7 @@ class Matmul(Suite):
     def _affordable_sides(self, device: torch.device, dtype: str) -> Iterator[int]:
         sides = self._sides_on(device)
         yield sides[0]
-        for smaller, side in zip(sides, sides[1:], strict=False):
+        for smaller, side in pairwise(sides):
             try:
                 call: Any = _product(dtype, smaller, device).contenders
                 call_us = Stopwatch(device).sample(call, 1).wall_us
