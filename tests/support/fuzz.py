@@ -92,7 +92,7 @@ def main(seconds, seed=0, seeds=SEEDS):
         slowest = max(slowest, (time.process_time() - began, seed))
         seed += 1
     print(
-        f"{seed - first} inputs, {len(places)} faults; slowest {slowest[0]:.2f} s, seed {slowest[1]}"
+        f"{seed - first} inputs, {len(places)} faults; worst {slowest[0]:.2f} s, seed {slowest[1]}"
     )
 
 

@@ -85,7 +85,7 @@ EXPLANATIONS = {
     ),
     "unfinished_ranges": (
         "range",
-        "{count} never ended, first {first}. They count until the recording stopped.",
+        "{count} never ended, first {first}. Such a range counts until the recording stopped.",
     ),
     "unmatched_ends": (
         "end event",
@@ -98,23 +98,23 @@ EXPLANATIONS = {
     ),
     "unknown_names": (
         "event",
-        "{count} lost their name and show as 'unknown', first {first}. torch's exporter does "
+        "Found {count} named 'unknown', first {first}. torch's exporter does "
         "that to a name with non-ASCII or control characters; `opscope run` keeps it whole.",
     ),
     "unknown_categories": (
         "event",
-        "{count} have a category that opscope does not know, first {first}. "
-        "They count as labels on a host thread, and not at all on a device.",
+        "Found {count} of a category that opscope does not know, first {first}. "
+        "Such events count as labels on a host thread, and not at all on a device.",
     ),
     "kernels_without_launch": (
         "device event",
-        "No launch was recorded for {count}, first {first}. They were probably launched before "
-        "the recording began, and are counted under [no operator].",
+        "No launch was recorded for {count}, first {first}. Such work was probably launched "
+        "before the recording began, and is counted under [no operator].",
     ),
     "kernels_without_operator": (
         "device event",
         "No operator surrounds the launch of {count}, first {first}. The launching thread or its "
-        "CPU activity was not recorded, or the caller was not torch. They are counted under "
+        "CPU activity was not recorded, or the caller was not torch. Such work is counted under "
         "[no operator].",
     ),
     "launches_without_kernels": (
@@ -124,7 +124,7 @@ EXPLANATIONS = {
     ),
     "no_device_events": (
         "launch",
-        "No kernel was recorded for any of {count}, first {first}, so device time is unknown. "
+        "No kernel was recorded at all, despite {count}, first {first}, so device time is unknown. "
         "The device's tracer (CUPTI, roctracer, PTI) was probably missing, not permitted, "
         "collecting counters, or held by another profiler.",
     ),
