@@ -99,10 +99,8 @@ def lines(
 
     warnings = [*trace.warnings, *attribution.headers.warnings]
     warnings += [_SHORTFALLS[precision]] if precision in _SHORTFALLS else []
-    if (needed := {"device": "device_us", "memory": "allocated_bytes"}.get(sort)) not in (
-        None,
-        *figures,
-    ):
+    needed = {"device": "device_us", "memory": "allocated_bytes"}.get(sort)
+    if needed is not None and needed not in figures:
         flag = "a device" if needed == "device_us" else "--memory"
         message = f"Cannot sort by {sort}: the trace has no such figures. Record with {flag}."
         warnings.append(Notice("nothing_to_sort_by", message))
@@ -176,6 +174,8 @@ def _rows(
         row["total_percent"] = 100 * int(time[number]) / int(time.sum()) if time.any() else None
         if number < len(places):
             row |= places[number]._asdict()
+            if not attribution.source.delimiters:  # Only operators have a call stack.
+                row["python_us"] = None
         rows.append(row | {"text": texts[number]})
     return rows
 

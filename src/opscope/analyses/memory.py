@@ -205,12 +205,19 @@ def _shortfalls(trace: Trace, uses: list[MemoryUse]) -> Iterator[Notice]:
             )
 
 
+def _is_device(name: str) -> bool:
+    return name != "cpu"
+
+
 def _notes(attribution: Attribution, uses: list[MemoryUse]) -> Iterator[str]:
     for device in sorted(
         {use.device for use in uses} - {u.device for u in uses if len(u.time) > 1}
     ):
         yield f"No allocation on {device} was recorded: its figures are what existed before."
-    if len(attribution.trace.steps) < FEWEST_STEPS:
+    trace = attribution.trace
+    if trace.has_device_time and not trace.names_where(_is_device)[trace.memory.device].any():
+        yield "The trace has device work, but no record of device memory."
+    if len(trace.steps) < FEWEST_STEPS:
         yield f"Telling a leak takes at least {FEWEST_STEPS} recorded steps."
     if attribution.source.precision is not Precision.EXACT:
         yield "For the exact line of each block, record with `opscope run --memory --stacks`."

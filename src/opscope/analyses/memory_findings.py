@@ -81,6 +81,8 @@ def _leak(attribution: Attribution, use: MemoryUse) -> _Leak | None:
     )
     if holder is not None and gains[holder] > 0:
         message += f" {spell_bytes(gains[holder] / count)} a step is allocated{_describe(holder)}."
+    if not use.is_complete:
+        message += " The trace does not show older tensors being freed, which could offset this."
     advice = (
         "Look for a list, a dict or a running total that keeps these tensors, or a loss that "
         "keeps their graph; store loss.item() or a detached summary instead. A cache that is "

@@ -90,8 +90,9 @@ def _use(
     listed = residents or []
     time, size, address, record = _changes(trace, opened, records, listed)
     has_totals = bool(len(records) and (memory.allocated[records] >= 0).all())
-    # On the CPU torch's total leaves out what is older than the profiler, and drifts.
-    by_totals = has_totals and (device != "cpu" or residents is None)
+    # On the CPU torch's total leaves out what is older than the profiler, and is 0 in the records
+    # of shared memory, which is how a data loader's workers send batches.
+    by_totals = has_totals and device != "cpu"
 
     born, ended, orphans = _pair(size, address if has_addresses else _stack_slots(size))
     if by_totals:
@@ -109,16 +110,19 @@ def _use(
     upcoming = np.minimum.accumulate(np.where(record >= 0, record, NEVER)[::-1])[::-1]
     selected = lookup(memory.selected, np.minimum(upcoming, records.max(initial=-1)), True)
     selected[:-1] |= selected[1:]  # The state that a selected change ends was in force too.
+    level = _from_totals(trace, record) if by_totals else _from_blocks(blocks, len(record))
+    if has_totals and not by_totals and residents is None:
+        level += max(_opening_total(trace, records[0]) - int(level[0]), 0)
     return MemoryUse(
         device=device,
         window=window,
         time=np.append(opened, time[old:]),
-        level=_from_totals(trace, record) if by_totals else _from_blocks(blocks, len(record)),
+        level=level,
         selected=selected,
         record=record,
         blocks=blocks,
         residents=listed,
-        is_complete=residents is not None or (by_totals and device != "cpu"),
+        is_complete=residents is not None or by_totals,
         has_addresses=has_addresses,
         freed_unseen=0 if by_totals else int(size[born][lookup(size, ended) > 0].sum()),
     )
@@ -186,6 +190,9 @@ def _from_blocks(blocks: Blocks, states: int) -> Integers:
 
 
 def _from_totals(trace: Trace, record: Rows) -> Integers:
-    memory, first = trace.memory, record[record >= 0][0]
-    opening = max(memory.allocated[first] - memory.size[first], 0)
-    return lookup(memory.allocated, np.maximum.accumulate(record), opening)
+    opening = _opening_total(trace, record[record >= 0][0])
+    return lookup(trace.memory.allocated, np.maximum.accumulate(record), opening)
+
+
+def _opening_total(trace: Trace, first_record: int) -> int:
+    return max(int(trace.memory.allocated[first_record] - trace.memory.size[first_record]), 0)

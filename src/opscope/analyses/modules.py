@@ -53,7 +53,8 @@ def modules(trace: Trace, *, depth: int | None = None, fold: bool = False) -> Re
     costs = ModuleCosts(attribution)
     builder = _Rows(attribution.tree, costs, "device" if trace.has_device_time else "cpu")
     tree_rows = list(builder.of_tree(depth, fold))
-    rows = [*tree_rows, *builder.of_rest()]
+    rows = [*(tree_rows if attribution.tree.has_paths else map(_brief, tree_rows))]
+    rows += builder.of_rest()
 
     share = costs.share_on_modules if attribution.tree.nodes else None
     notes = list(trace.notes)
@@ -73,6 +74,11 @@ def modules(trace: Trace, *, depth: int | None = None, fold: bool = False) -> Re
         warnings=[*trace.warnings, *attribution.headers.warnings, *_shortfalls(attribution.tree)],
         notes=notes,
     )
+
+
+def _brief(row: Row) -> Row:
+    """A chain of class names is long, and says no more than the tree's indentation does."""
+    return row | {"name": row["name"].rpartition(".")[2]}
 
 
 def _shortfalls(tree: ModuleTree) -> list[Notice]:

@@ -7,7 +7,6 @@ the wrapper or sees straight through it, so it breaks no graph and causes no rec
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import sys
 import threading
@@ -36,6 +35,7 @@ from opscope.model.user_code import is_user_file
 _LABEL = f"{LABEL_PREFIX}module "
 _Range = fast_range_class() or record_function
 _is_compiling = torch.compiler.is_compiling
+_plain_call: Callable[..., Any]
 
 
 class _Call:
@@ -64,13 +64,14 @@ class ModuleLabels(Instrument):
 
     #: The instrument of the window that is open. ``Module.compile`` may keep the wrapper longer.
     current: ModuleLabels | None = None
+    #: The wrapper stays, inert, if someone else has wrapped it in turn.
+    is_installed = False
 
     def __init__(self, names: ModuleNames, markers: LineMarkers) -> None:
         super().__init__()
         self._names = names
         self._markers = markers
         self._thread = _Thread(_Call(None, None, None))
-        self._undo = contextlib.ExitStack()
         self._compiled_in_place: list[weakref.ref[nn.Module]] = []
 
     def prepare(self) -> None:
@@ -94,33 +95,35 @@ class ModuleLabels(Instrument):
             return
         slot, method = MODULE_CALL_SLOT
         ModuleLabels.current = self
-        self._replace(nn.Module, method, _labelled(getattr(nn.Module, method)))
+        global _plain_call
+        if not ModuleLabels.is_installed:
+            _plain_call, ModuleLabels.is_installed = getattr(nn.Module, method), True
+            setattr(nn.Module, method, _call_impl)
         for reference in self._compiled_in_place:
             if (module := reference()) is not None:
-                compiled = _labelled(_without_module(getattr(module, slot)))
-                self._replace(module, slot, functools.partial(compiled, module))
+                own_call = getattr(module, slot)
+                setattr(module, slot, functools.partial(_call_compiled, own_call, module))
 
     def stop(self) -> None:
         """Label no more. A range that ended during a later recording would corrupt memory."""
         ModuleLabels.current = None
-        self._undo.close()
         stack = self._thread.stack
         while len(stack) > 1:
             stack.pop()[1].__exit__(None, None, None)
+        if MODULE_CALL_SLOT is None:
+            return
+        slot, method = MODULE_CALL_SLOT
+        if getattr(nn.Module, method) is _call_impl:
+            setattr(nn.Module, method, _plain_call)
+            ModuleLabels.is_installed = False
+        for reference in self._compiled_in_place:
+            own_call = getattr(reference(), slot, None)
+            if isinstance(own_call, functools.partial) and own_call.func is _call_compiled:
+                setattr(reference(), slot, own_call.args[0])
 
     def metadata(self) -> dict[str, Any]:
         """What each label stands for."""
         return {"modules": self._names.entries()}
-
-    def _replace(self, owner: Any, name: str, wrapper: Any) -> None:
-        plain = vars(owner)[name]
-
-        def restore() -> None:
-            if vars(owner).get(name) is wrapper:
-                setattr(owner, name, plain)
-
-        setattr(owner, name, wrapper)
-        self._undo.callback(restore)
 
     def _enter(self, module: nn.Module, frame: FrameType | None) -> list[Any] | None:
         """Open a label, and return the stack that it is on top of."""
@@ -180,32 +183,32 @@ class ModuleLabels(Instrument):
             self._markers.mark(frame)
 
 
-def _labelled(plain: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(plain)
-    def labelled(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if _is_compiling() or (labels := ModuleLabels.current) is None:
-            return plain(module, *args, **kwargs)
-        stack = labels._enter(module, sys._getframe(1))
-        if stack is None:
-            return plain(module, *args, **kwargs)
-        depth = len(stack)
-        try:
-            return plain(module, *args, **kwargs)
-        finally:
-            if len(stack) == depth:  # Otherwise the window has closed, and the label with it.
-                stack.pop()[1].__exit__(None, None, None)
-
-    return labelled
+def _call_impl(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo guards on a closure's cells, so this has none: it must be free to come and go."""
+    if _is_compiling() or (labels := ModuleLabels.current) is None:
+        return _plain_call(module, *args, **kwargs)
+    stack = labels._enter(module, sys._getframe(1))
+    try:
+        return _plain_call(module, *args, **kwargs)
+    finally:
+        # If the window has closed meanwhile, it may have ended the label.
+        if stack is not None and len(stack) > 1:
+            stack.pop()[1].__exit__(None, None, None)
 
 
-def _without_module(call: Callable[..., Any]) -> Callable[..., Any]:
-    def compiled(_: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def _call_compiled(call: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """``Module.compile`` gives a module a call of its own, which bypasses the usual one."""
+    if _is_compiling() or (labels := ModuleLabels.current) is None:
         return call(*args, **kwargs)
+    stack = labels._enter(module, sys._getframe(1))
+    try:
+        return call(*args, **kwargs)
+    finally:
+        if stack is not None and len(stack) > 1:
+            stack.pop()[1].__exit__(None, None, None)
 
-    hide_from_compiler(compiled)
-    return compiled
 
-
-_WRAPPER_CODE = _labelled(print).__code__
-hide_from_compiler(_labelled(print))
+_WRAPPER_CODE = _call_impl.__code__
+hide_from_compiler(_call_impl)
+hide_from_compiler(_call_compiled)
 hide_from_compiler(ModuleLabels._enter, callees_too=True)

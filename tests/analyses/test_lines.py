@@ -1,0 +1,91 @@
+import pytest
+
+import opscope
+from tests.support.commands import opscope_json
+from tests.support.traces import TraceBuilder, by_name, codes
+
+FORWARD = {"Sequence number": 1, "Fwd thread id": 0}
+BACKWARD = {"Sequence number": 1, "Fwd thread id": 1}
+NODE = "autograd::engine::evaluate_function: MmBackward0"
+
+
+def marked():
+    header = {"every_line": True, "lines": {"C:/a.py:1": {"function": "f", "text": "y = x @ w"}}}
+    built = TraceBuilder(opscope=header).step(1, 0, 200).op("aten::ones", 1, 4)
+    built.op("opscope::line C:/a.py:1", 10, 1).op("aten::mm", 12, 20, args=FORWARD)
+    built.op("opscope::line C:/a.py:2", 40, 1)
+    built.op("opscope::line C:/a.py:3", 140, 1).op(NODE, 150, 30, args=BACKWARD, tid=7)
+    built.kernel("gemm", 20, 6, launched=13).kernel("gemm", 160, 9, launched=151, tid=7)
+    return built.memory(14, 256, address=1)
+
+
+def figures(report, *keys):
+    return [tuple(row[key] for key in keys) for row in report.tables["lines"].rows]
+
+
+def test_operators_python_and_backward_work_go_to_their_lines(tmp_path):
+    report = opscope.lines(marked().load(tmp_path))
+    assert figures(report, "line", "cpu_us", "backward_cpu_us", "device_us", "python_us") == [
+        (1, 50, 30, 15, 10),
+        (2, 0, 0, 0, 100),
+        (3, 0, 0, 0, 30),  # Not the 30 us in which it waited for autograd's thread.
+        (None, 4, 0, 0, 6),
+    ]
+    assert figures(report, "file", "text", "allocated_bytes")[0] == ("C:/a.py", "y = x @ w", 256)
+    assert not report.warnings
+
+
+@pytest.mark.parametrize(("sort", "first"), [("host", 2), ("memory", 1), ("source", 1)])
+def test_sorting(tmp_path, sort, first):
+    path = marked().write(tmp_path / "trace.json")
+    assert opscope_json("lines", path, "--sort", sort)["tables"]["lines"][0]["line"] == first
+
+
+def test_narrowing(tmp_path):
+    report = opscope.lines(marked().load(tmp_path).narrow(name="MmBackward"))
+    assert figures(report, "line", "cpu_us", "device_us", "python_us") == [(1, 29, 9, 0)]
+
+
+def test_other_peoples_frames_give_the_innermost_function_of_theirs(tmp_path):
+    built = TraceBuilder().frame("train.py(9): main", 0, 100).frame("net.py(3): forward", 10, 50)
+    built.frame("torch/nn/modules/linear.py(124): forward", 11, 40).op("aten::mm", 15, 20)
+    report = opscope.lines(built.op("aten::sum", 70, 5).load(tmp_path))
+    assert sorted(figures(report, "file", "line", "function", "cpu_us", "text")) == [
+        ("net.py", 3, "forward", 20, None),
+        ("train.py", 9, "main", 5, None),
+    ]
+    assert codes(report) == ["lines_by_function"]
+
+
+def test_a_local_file_is_quoted_only_if_it_is_plainly_the_same_source(tmp_path):
+    source = "TOKEN = 'secret'\n\ndef forward(x):\n    return x\n"
+    for name in ("net.py", "notes.txt"):
+        (tmp_path / name).write_text(source)
+    frames = ["net.py(3): forward", "net.py(1): <module>", "net.py(4): other"]
+    frames += ["notes.txt(3): forward", "missing.py(3): forward"]
+    built = TraceBuilder()
+    for number, frame in enumerate(frames):
+        built.frame(f"{tmp_path}/{frame}", 10 * number, 9).op("aten::mm", 10 * number + 1, 5)
+    texts = opscope.lines(built.load(tmp_path)).tables["lines"].values["text"]
+    assert [text for text in texts if text] == ["def forward(x):"]
+
+
+def test_a_trace_without_lines_says_what_records_them(tmp_path):
+    report = opscope.lines(TraceBuilder().op("aten::mm", 0, 5).load(tmp_path))
+    assert figures(report, "file", "cpu_us") == [(None, 5)]
+    assert codes(report) == ["no_lines"]
+    assert "--stacks" in report.warnings[0].message
+
+
+def test_the_call_stacks_of_2021(corpus):
+    trace = opscope.load(corpus / "old-v100-resnet50-memory.json.gz")
+    report = opscope.lines(trace)
+    model = report.tables["lines"].rows[0]
+    assert (model["file"], model["line"], model["python_us"]) == (
+        "resnet50_profiler_api.py",
+        46,
+        None,
+    )
+    assert model["backward_device_us"] > model["device_us"] / 2
+    rows = by_name(report, "lines", "line").values()
+    assert sum(row["device_us"] for row in rows) == opscope.ops(trace).totals["device_us"]
