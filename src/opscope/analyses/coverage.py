@@ -25,9 +25,12 @@ class Coverage:
     @classmethod
     def of(cls, start: Integers, end: Integers) -> Coverage:
         """The union of any ranges, in any order."""
-        lasting = end > start
+        if not (lasting := end > start).all():
+            start, end = start[lasting], end[lasting]
+        if (start[1:] > end[:-1]).all():
+            return cls(start, end)
         # Sorting the two columns apart leaves the number of ranges open at each moment as it is.
-        start, end = np.sort(start[lasting], kind="stable"), np.sort(end[lasting], kind="stable")
+        start, end = np.sort(start, kind="stable"), np.sort(end, kind="stable")
         apart = np.ones(len(start) + 1, bool)
         apart[1:-1] = start[1:] > end[:-1]
         return cls(start[apart[:-1]], end[apart[1:]])
@@ -67,25 +70,35 @@ class Coverage:
     def pieces(self, start: Integers, end: Integers) -> tuple[Rows, Integers, Integers]:
         """The covered parts of the given ranges: each part's range by index, start and end."""
         first = np.searchsorted(self.end, start, "right")
-        counts = np.where(end > start, np.searchsorted(self.start, end, "left") - first, 0)
-        given = np.repeat(np.arange(len(start)), counts)
-        own = np.arange(len(given)) + np.repeat(first - (np.cumsum(counts) - counts), counts)
-        return (
-            given,
-            np.maximum(self.start[own], start[given]),
-            np.minimum(self.end[own], end[given]),
-        )
+        counts = np.searchsorted(self.start, end, "left") - first
+        given = np.flatnonzero((counts > 0) & (end > start))
+        own, counts = first.take(given), counts.take(given)
+        if counts.sum() > len(given):
+            given = np.repeat(given, counts)
+            own = np.repeat(own - (np.cumsum(counts) - counts), counts) + np.arange(len(given))
+        starts, ends = self.start.take(own), self.end.take(own)
+        np.maximum(starts, start.take(given), out=starts)
+        np.minimum(ends, end.take(given), out=ends)
+        return given, starts, ends
+
+    def without_pieces(self, start: Integers, end: Integers) -> Coverage:
+        """Take out covered ranges that do not overlap. It is quicker than ``-``."""
+        begins = np.sort(np.append(self.start, end), kind="stable")
+        ends = np.sort(np.append(self.end, start), kind="stable")
+        left = np.flatnonzero(ends > begins)
+        return Coverage(begins.take(left), ends.take(left))
 
     def __or__(self, other: Coverage) -> Coverage:
+        if not len(self) or not len(other):
+            return max(self, other, key=len)
         return Coverage.of(np.append(self.start, other.start), np.append(self.end, other.end))
 
     def __and__(self, other: Coverage) -> Coverage:
-        return self - other._outside()
+        fewer, more = sorted((self, other), key=len)
+        return Coverage(*more.pieces(fewer.start, fewer.end)[1:])
 
     def __sub__(self, other: Coverage) -> Coverage:
-        if not len(self) or not len(other):
-            return self
-        return (self._outside() | other).gaps()
+        return self & other._outside() if len(self) and len(other) else self
 
     def _outside(self) -> Coverage:
         return Coverage(np.append(-_NEVER, self.end), np.append(self.start, _NEVER))

@@ -41,17 +41,37 @@ class Pieces(NamedTuple):
 
     @classmethod
     def joined(cls, parts: list[Pieces]) -> Pieces:
-        """All the parts, in order of time."""
-        whole = cls(*(np.concatenate(columns) for columns in zip(*parts, strict=True)))
-        return whole.where(np.argsort(whole.start, kind="stable"))
+        """All the parts, one after another."""
+        return cls(*(np.concatenate(columns) for columns in zip(*parts, strict=True)))
+
+    def in_order(self) -> Pieces:
+        """The same, in order of time."""
+        return self.where(np.argsort(self.start, kind="stable"))
+
+    def during(self, time: Coverage) -> Pieces:
+        """The parts that lie in the time."""
+        end = self.start + self.duration
+        near = np.searchsorted(time.end, self.start, "right").clip(max=len(time) - 1)
+        if len(time) and ((time.start[near] <= self.start) & (end <= time.end[near])).all():
+            return self
+        index, first, last = time.pieces(self.start, end)
+        return Pieces(first, last - first, self.cause[index], self.row[index])
 
     def where(self, chosen: Mask | Rows) -> Pieces:
         """Some of the pieces."""
-        return Pieces(*(column[chosen] for column in self))
+        if chosen.dtype == bool:
+            if chosen.all():
+                return self
+            chosen = np.flatnonzero(chosen)
+        return Pieces(*(column.take(chosen) for column in self))
 
     def due_to(self, *causes: Cause) -> Pieces:
         """The pieces with any of these causes."""
-        return self.where(np.isin(self.cause, causes))
+        return self.where(self.is_due_to(*causes))
+
+    def is_due_to(self, *causes: Cause) -> Mask:
+        """Which pieces have any of these causes."""
+        return np.array([cause in causes for cause in Cause]).take(self.cause)
 
     @property
     def length(self) -> int:
@@ -67,11 +87,8 @@ class Gaps:
     end: Integers
     #: The row of ``trace.device`` that ended each gap.
     ended_by: Rows
+    #: In no particular order.
     pieces: Pieces
-
-    def of_pieces(self) -> Rows:
-        """The gap that each piece lies in."""
-        return np.searchsorted(self.start, self.pieces.start, "right") - 1
 
 
 def find_gaps(activity: HostActivity, selected: Rows) -> Gaps:
@@ -122,7 +139,7 @@ def _launching_threads(activity: HostActivity, launcher: Rows) -> Iterator[list[
     """The loop's threads take turns, so they count as one. Any other thread stands alone."""
     if activity.loop_tracks:
         yield activity.loop_tracks
-    for track in np.unique(launcher[launcher >= 0]).tolist():
+    for track in np.flatnonzero(np.bincount(launcher[launcher >= 0])).tolist():
         if track not in activity.loop_tracks:
             yield [track]
 
@@ -152,6 +169,8 @@ def _while_queued(
 def _told_to_wait(trace: Trace, rows: Rows) -> Mask:
     """Whether a stream was told to wait since the launch of its previous work."""
     host, device, marks = trace.host, trace.device, trace.marks
+    if not len(rows):
+        return np.zeros(0, bool)
     follows = (rows > 0) & (device.track[rows - 1] == device.track[rows])
     since = np.where(follows, lookup(host.start, _launch_of(trace, rows - 1)), -1)
     until = lookup(host.start, _launch_of(trace, rows))
@@ -163,7 +182,7 @@ def _told_to_wait(trace: Trace, rows: Rows) -> Mask:
     unmarked[marks.launch[waits]] = False
     first, stop = np.searchsorted(np.sort(host.start[unmarked[:-1]]), (since, until))
     told: Mask = stop > first
-    for stream in np.unique(marks.track[waits]):
+    for stream in np.flatnonzero(np.bincount(marks.track[waits])):
         times = marks.start[waits[marks.track[waits] == stream]]
         first, stop = np.searchsorted(times, (since, device.start[rows]))
         told |= (device.track[rows] == stream) & (stop > first)
@@ -177,7 +196,7 @@ def _while_waiting(activity: HostActivity, tracks: list[int], left: Coverage) ->
             start = host.start[rows]
             index, first, last = left.pieces(start, start + host.nested_duration[rows])
             yield Pieces.of(first, last, cause, activity.operator_around(rows[index]))
-            left -= Coverage.of(first, last)
+            left = left.without_pieces(first, last)
 
     # These run on threads of their own, while the caller waits with no event to show for it.
     collectives = np.flatnonzero(host.kind == Kind.HOST_COLLECTIVE)
@@ -211,17 +230,19 @@ def _after_syncs(
 
     spent = np.where(pieces.cause == Cause.HOST_SYNC, 0, pieces.duration)
     order = np.argsort(np.concatenate([sync_end, windows, pieces.start]), kind="stable")
-    changes = np.concatenate([lead, np.full(len(windows), -lead.sum()), -spent])[order]
+    changes = np.concatenate([lead, np.full(len(windows), -lead.sum()), -spent]).take(order)
     # A running sum that stops at zero is the plain sum, less the lowest that it has been.
     balance = np.append(0, np.cumsum(changes))
     balance -= np.minimum.accumulate(balance)
     paid = np.empty_like(changes)
     paid[order] = -np.diff(balance)
-    paid = np.where(np.isin(pieces.cause, _HIDDEN_BY_A_LEAD), paid[len(paid) - len(spent) :], 0)
+    paid = np.where(pieces.is_due_to(*_HIDDEN_BY_A_LEAD), paid[len(paid) - len(spent) :], 0)
 
-    blamed = activity.operator_around(syncs)[np.searchsorted(sync_end, pieces.start, "right") - 1]
-    middle = pieces.start + paid
+    hidden = np.flatnonzero(paid)
+    start = pieces.start[hidden]
+    blamed = activity.operator_around(syncs)[np.searchsorted(sync_end, start, "right") - 1]
+    rest = pieces._replace(start=pieces.start + paid, duration=pieces.duration - paid)
     return [
-        Pieces.of(pieces.start, middle, Cause.HOST_SYNC, blamed),
-        Pieces.of(middle, pieces.start + pieces.duration, pieces.cause, pieces.row),
+        Pieces.of(start, start + paid[hidden], Cause.HOST_SYNC, blamed),
+        rest.where(rest.duration > 0),
     ]

@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from opscope.analyses.attribution import Moments, attribute
-from opscope.analyses.phases import Phase, loop_tracks, outermost
+from opscope.analyses.phases import Phase, in_subtrees, loop_tracks, outermost
 from opscope.model.arrays import Integers, Mask, Rows
 from opscope.model.kinds import Kind, is_copy, is_runtime
 from opscope.model.trace import Trace
@@ -99,12 +99,7 @@ class HostActivity:
     @cached_property
     def operators(self) -> Rows:
         """The operators and runtime calls that Python, or autograd, called directly."""
-        host = self.trace.host
-        # Older traces file the optimizer's labels as operators.
-        labels = self.trace.names_where(lambda name: name.startswith("Optimizer."))[host.name]
-        return self._outermost(
-            (host.kind >= Kind.OPERATOR) & (host.kind != Kind.HOST_COLLECTIVE) & ~labels
-        )
+        return self._outermost(self._is_operator)
 
     def in_order_of_blame(self, tracks: list[int]) -> Iterator[tuple[Cause, Rows]]:
         """Rows that do not overlap, a batch at a time. A moment goes to the first that holds it."""
@@ -123,7 +118,9 @@ class HostActivity:
 
     def on(self, rows: Rows, tracks: list[int]) -> Rows:
         """Those of the rows that ran on these threads."""
-        return rows[np.isin(self.trace.host.track[rows], tracks)]
+        chosen = np.zeros(len(self.trace.tracks), bool)
+        chosen[tracks] = True
+        return rows[chosen.take(self.trace.host.track[rows])]
 
     def next_operator(self, tracks: list[int], time: Integers) -> Rows:
         """The first operator to start on these threads at or after each time, or -1."""
@@ -137,22 +134,35 @@ class HostActivity:
 
     def operator_around(self, rows: Rows) -> Rows:
         """The outermost operator around each row; the row itself where there is none."""
-        if not len(self.operators):
-            return rows
-        before = self.operators.take(np.searchsorted(self.operators, rows, "right") - 1)
-        return np.where(
-            (before <= rows) & (rows < self.trace.host.subtree_stop[before]), before, rows
-        )
+        return self._operator_around.take(rows)
+
+    @cached_property
+    def _operator_around(self) -> Rows:
+        """One for each host row, and a last one that keeps -1 as it is."""
+        host = self.trace.host
+        own = np.arange(len(host), dtype=np.int32)
+        latest = np.zeros(len(host), np.int32)
+        latest[self.operators] = self.operators
+        inside = in_subtrees(self.trace, self._is_operator)
+        return np.append(np.where(inside, np.maximum.accumulate(latest), own), np.int32(-1))
+
+    @cached_property
+    def _is_operator(self) -> Mask:
+        host = self.trace.host
+        # Older traces file the optimizer's labels as operators.
+        labels = self.trace.names_where(lambda name: name.startswith("Optimizer."))[host.name]
+        return (host.kind >= Kind.OPERATOR) & (host.kind != Kind.HOST_COLLECTIVE) & ~labels
 
     @cached_property
     def _runs_on_cpu(self) -> Mask:
         host, rows = self.trace.host, self.operators
         uses_device = np.append(is_runtime(host.kind) | (host.kind == Kind.COLLECTIVE_CALL), False)
         uses_device[self.trace.device.owner] = True
-        first, stop = np.searchsorted(np.flatnonzero(uses_device), (rows, host.subtree_stop[rows]))
-        calls = (host.subtree_stop[rows] - rows).astype(np.int64)
-        on_cpu: Mask = (first == stop) & (host.duration[rows] >= _CPU_OPERATOR_NS * calls)
+        stop = host.subtree_stop[rows]
+        on_cpu: Mask = host.duration[rows] >= _CPU_OPERATOR_NS * (stop - rows).astype(np.int64)
+        first, last = np.searchsorted(np.flatnonzero(uses_device), (rows[on_cpu], stop[on_cpu]))
+        on_cpu[on_cpu] = first == last
         return on_cpu
 
     def _outermost(self, marked: Mask) -> Rows:
-        return np.flatnonzero(outermost(self.trace, marked) if marked.any() else marked)
+        return np.flatnonzero(outermost(self.trace, marked))

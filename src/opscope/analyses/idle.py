@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -79,6 +80,7 @@ def idle(trace: Trace) -> Report:
         activity = HostActivity(trace)
     for name, rows in by_device.items():
         gaps = find_gaps(activity, rows)
+        gaps = replace(gaps, pieces=gaps.pieces.in_order())
         devices.append({"device": name, **_use_of_time(trace, rows, gaps)})
         causes += ({"device": name, **row} for row in _causes(gaps))
         host_code += ({"device": name, **row} for row in _host_code(activity, gaps))
@@ -138,9 +140,16 @@ def _use_of_time(trace: Trace, rows: Rows, gaps: Gaps) -> Row:
 
 
 def _by_group(gaps: Gaps, group: Rows, size: int) -> Iterator[tuple[int, Row]]:
-    """The time and the number of gaps in each group of pieces, longest first."""
-    times = sum_by(group, gaps.pieces.duration, size)
-    counts = np.bincount(distinct_pairs(group, gaps.of_pieces())[0], minlength=size)
+    """The time and the number of gaps in each group of the ordered pieces, longest first."""
+    times = sum_by(group.astype(np.intp, copy=False), gaps.pieces.duration, size)
+    first = np.searchsorted(gaps.pieces.start, gaps.start)
+    gap = np.repeat(np.arange(len(first), dtype=np.int32), np.diff(first, append=len(group)))
+    group = group.astype(np.min_scalar_type(size))
+    order = np.argsort(group, kind="stable")
+    group, gap = group.take(order), gap.take(order)
+    is_new = np.ones(len(group), bool)
+    is_new[1:] = (group[1:] != group[:-1]) | (gap[1:] != gap[:-1])
+    counts = np.bincount(group[is_new], minlength=size)
     for number in np.argsort(-times, kind="stable")[: np.count_nonzero(times)].tolist():
         yield number, {"idle_us": microseconds(times[number]), "gaps": int(counts[number])}
 
@@ -163,14 +172,13 @@ def _host_code(activity: HostActivity, gaps: Gaps) -> Iterator[Row]:
     middle = pieces.start[python] + pieces.duration[python] // 2
     moments = activity.moments(host.track[pieces.row[python]], middle)
     around[python] = moments.row
-    for known, at in ((module, places.modules_at(moments)), (line, places.lines_at(moments))):
-        known[python] = np.where(at >= 0, at, known[python])
+    for known, at in ((module, places.modules_at), (line, places.lines_at)):
+        if (known >= 0).any():
+            found = at(moments)
+            known[python] = np.where(found >= 0, found, known[python])
     label = lookup(host.name, lookup(host.nearest(host.kind == Kind.LABEL), around))
 
-    group: Rows = pieces.cause
-    for key in (operator, label, module, line):
-        if len(key) and key.min() < key.max():
-            group = distinct_pairs(group, key)[2]
+    group = _combinations(pieces.cause, operator, label, module, line)
     example_of = np.zeros(group.max(initial=0) + 1, np.intp)
     example_of[group] = np.arange(len(group))
     for number, row in _by_group(gaps, group, len(example_of)):
@@ -187,9 +195,24 @@ def _host_code(activity: HostActivity, gaps: Gaps) -> Iterator[Row]:
         }
 
 
+def _combinations(*keys: Rows) -> Rows:
+    """Number the distinct combinations of columns that hold -1 or more."""
+    group: Rows = np.zeros(len(keys[0]), np.intp)
+    for key in (key for key in keys if len(key) and key.min() < key.max()):
+        width = int(key.max()) + 2
+        if (int(group.max()) + 1) * width > len(group):
+            group = distinct_pairs(group, key)[2]
+        else:  # Counting is much faster than sorting.
+            group = group * width + key + 1
+            group = (np.cumsum(np.bincount(group) > 0) - 1).take(group)
+    return group
+
+
 def _longest(trace: Trace, gaps: Gaps) -> Iterator[Row]:
     pieces = gaps.pieces
-    for gap in np.argsort(gaps.start - gaps.end, kind="stable")[:_LONGEST_GAPS]:
+    lengths = gaps.end - gaps.start
+    contenders = np.flatnonzero(lengths >= np.sort(lengths)[-_LONGEST_GAPS:].min(initial=2**62))
+    for gap in contenders[np.argsort(-lengths[contenders], kind="stable")[:_LONGEST_GAPS]]:
         first, stop = np.searchsorted(pieces.start, (gaps.start[gap], gaps.end[gap]))
         own = pieces.where(np.arange(first, stop))
         cause = Cause(int(np.bincount(own.cause, own.duration).argmax()))

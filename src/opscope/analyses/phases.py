@@ -56,7 +56,7 @@ def host_phases(trace: Trace) -> NDArray[np.uint8]:
     backward = np.flatnonzero(own == Phase.BACKWARD)
     phases = _inherited(trace, own, backward)
     is_label = host.kind == Kind.LABEL
-    labels = np.unique(host.name[is_label])
+    labels = np.flatnonzero(np.bincount(host.name[is_label]))
     words = [re.sub(r"[\W_]+", " ", trace.names[name]).strip().lower() for name in labels]
     of_label = np.full(len(trace.names), _NONE, np.uint8)
     of_label[labels] = _by_name(words, _LABEL_WORDS)
@@ -101,7 +101,11 @@ def in_subtrees(trace: Trace, roots: Mask) -> Mask:
 
 def outermost(trace: Trace, marked: Mask) -> Mask:
     """The marked host rows that lie below no other marked row."""
-    return marked & ~lookup(in_subtrees(trace, marked), trace.host.parent, False)
+    rows = np.flatnonzero(marked)
+    reach = np.maximum.accumulate(trace.host.subtree_stop[rows])
+    found = np.zeros(len(marked), bool)
+    found[rows[rows >= np.append(0, reach[:-1])[: len(rows)]]] = True
+    return found
 
 
 def _by_name(names: list[str], patterns: dict[Phase, str]) -> NDArray[np.uint8]:
@@ -151,4 +155,5 @@ def _run_a_model(trace: Trace, rows: Rows, own: NDArray[np.uint8]) -> Mask:
     # Without module labels, the frozen start of a model looks like any other code.
     known = earlier & later if len(trace.modules) else earlier | later
     leads_to_backward = np.append(own[cuts], _NONE)[next_cut] == Phase.BACKWARD
-    return np.where(earlier | later, known, leads_to_backward).astype(bool, copy=False)
+    forward: Mask = np.where(earlier | later, known, leads_to_backward)
+    return forward

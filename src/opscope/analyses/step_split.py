@@ -24,7 +24,8 @@ def step_bounds(trace: Trace) -> tuple[Integers, Integers]:
 def without_empty_steps(trace: Trace) -> Trace:
     """Leave out steps in which nothing ran, such as the one that a profiler opens as it stops."""
     host = trace.host
-    began = np.sort(host.start[(host.kind >= Kind.OPERATOR) & (host.kind != Kind.SYNC)])
+    working = (host.kind >= Kind.OPERATOR) & (host.kind != Kind.SYNC)
+    began = np.sort(host.start[working], kind="stable")
     first, stop = np.searchsorted(began, step_bounds(trace))
     used = [step for step, ran in zip(trace.steps, stop > first, strict=True) if ran]
     if len(used) in (0, len(trace.steps)):

@@ -75,9 +75,7 @@ class Evidence:
     @cached_property
     def idle(self) -> Pieces:
         """The device's idle time during the steps, by cause."""
-        pieces = find_gaps(self.activity, self._all_device_rows).pieces
-        index, start, end = self.wall.pieces(pieces.start, pieces.start + pieces.duration)
-        return Pieces.of(start, end, pieces.cause[index], pieces.row[index])
+        return find_gaps(self.activity, self._all_device_rows).pieces.during(self.wall)
 
     @cached_property
     def memory(self) -> list[MemoryUse]:

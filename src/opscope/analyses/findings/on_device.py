@@ -27,12 +27,12 @@ def host_syncs(evidence: Evidence) -> Iterator[Finding]:
     """The host waits for the device again and again, and the queue runs dry each time."""
     lost = evidence.idle.due_to(Cause.HOST_SYNC)
     activity = evidence.activity
-    syncs = np.unique(activity.operator_around(evidence.of_loop(activity.blocking)))
+    is_sync = np.zeros(len(evidence.trace.host) + 1, bool)
+    is_sync[activity.operator_around(evidence.of_loop(activity.blocking))] = True
     # A copy that blocks because its memory is pageable has a finding of its own.
-    uploads = activity.operator_around(
-        _launches(evidence, _pageable_copies(evidence, to_device=True))
-    )
-    lost, syncs = lost.where(~np.isin(lost.row, uploads)), np.setdiff1d(syncs, uploads)
+    uploads = _pageable_copies(evidence, to_device=True)
+    is_sync[activity.operator_around(_launches(evidence, uploads))] = False
+    lost, syncs = lost.where(is_sync[lost.row]), np.flatnonzero(is_sync)
     if len(syncs) < 2 or evidence.share(lost.length) < 0.05:
         return
     name = evidence.heaviest_name(lost.row, lost.duration) or ""
@@ -82,11 +82,13 @@ def pageable_copies(evidence: Evidence) -> Iterator[Finding]:
     trace = evidence.trace
     device = trace.device
     copies = _pageable_copies(evidence)
+    if len(copies) < 2:
+        return
     calls = _launches(evidence, copies)
     stalled = Coverage.of_rows(device, copies) | Coverage.of_rows(trace.host, calls)
     others = np.setdiff1d(evidence.device_rows, copies, assume_unique=True)
     time = ((stalled & evidence.wall) - Coverage.of_rows(device, others)).length
-    if len(copies) < 2 or evidence.share(time) < 0.03:
+    if evidence.share(time) < 0.03:
         return
     sizes = device.size[copies]
     moved = f" move {spell_bytes(evidence.per_step(sizes.sum()))} and" if (sizes > 0).all() else ""

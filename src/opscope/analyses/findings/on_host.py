@@ -81,7 +81,7 @@ def python_stalls(evidence: Evidence) -> Iterator[Finding]:
     explained = np.concatenate([operators, activity.loading, activity.compiling, collectives])
     quiet = evidence.loop_time - Coverage.of_rows(host, explained)
     stalls = evidence.unhidden(_recurring(evidence.trace, quiet, np.sort(host.start[operators])))
-    if evidence.device:
+    if evidence.device and len(stalls):
         queued = evidence.idle.due_to(Cause.UNKNOWN, Cause.STREAM_WAIT)
         stalls -= Coverage.of(queued.start, queued.start + queued.duration)
     typical = float(np.median(evidence.by_step(stalls)))
