@@ -18,4 +18,5 @@ def profile_operators(call: Callable[[], Any], device: torch.device) -> Report:
         with profile(activities=activities) as profiler:
             call()
             kind.synchronize(device)
-    return profiler.key_averages().report()
+    report: Report = profiler.key_averages().report()
+    return report

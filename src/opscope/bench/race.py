@@ -137,7 +137,8 @@ class Race:
         for key, call in named.items():
             contender = None if key is None else str(key)
             timing = Timing("/".join(filter(None, [outcome.name, contender])), contender)
-            with self._guard(timing.name):
+            # Each starts from the same random state, so that dropout and its like can agree.
+            with self._guard(timing.name), _keeping_random_state(outcome.device):
                 output = self._first_call(timing, call, stopwatch)
                 copy = snapshot(output) if check else None
                 del output
@@ -156,15 +157,11 @@ class Race:
         self._expected = None
 
     def _first_call(self, timing: Timing, call: Callable[[], Any], stopwatch: Stopwatch) -> Any:
-        device = self._outcome.device
-        indices = [] if device.index is None else [device.index]
-        # Each starts from the same random state, so that dropout and its like can agree.
-        with torch.random.fork_rng(indices, device_type=device.type):
-            stopwatch.synchronize()
-            started = time.perf_counter()
-            output = call()
-            stopwatch.synchronize()
-            timing.first_call_us = (time.perf_counter() - started) * 1e6
+        stopwatch.synchronize()
+        started = time.perf_counter()
+        output = call()
+        stopwatch.synchronize()
+        timing.first_call_us = (time.perf_counter() - started) * 1e6
         return output
 
     def _verify_placement(self, timing: Timing, call: Callable[[], Any]) -> None:
@@ -243,6 +240,11 @@ class Race:
                 self._outcome.warnings += timing.operators.warnings
             except Exception as error:  # The timings stand without it.
                 self._warn("profile_failed", timing.name, f"it could not be profiled: {error}")
+
+
+def _keeping_random_state(device: torch.device) -> Any:
+    indices = [] if device.index is None else [device.index]
+    return torch.random.fork_rng(indices, device_type=device.type)
 
 
 def _describe(error: BaseException, cause: str) -> dict[str, Any]:

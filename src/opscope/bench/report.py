@@ -18,13 +18,15 @@ from opscope.bench.suites.suite import Suite
 from opscope.devices.table import CPU, kind_of
 from opscope.model.report import Chart, Notice, Report, Table
 from opscope.model.results import RESULT_FORMAT
-from opscope.model.units import counted
+from opscope.model.units import counted, spell_time
 
 _NOISY_PERCENT = 10
 _BUSY_PERCENT = 20
 # Events that miss more than this, in proportion and in all, did not see all of the work.
 _MISSED_SHARE, _MISSED_US = 0.5, 500
 _NAMES_IN_A_WARNING = 3
+# From here it is also said in a note, since a narrow terminal drops its column.
+_LONG_COMPILE_US = 500_000
 
 Row = dict[str, Any]
 
@@ -216,3 +218,6 @@ def _notes(rows: Sequence[Row], settings: Settings) -> Iterator[str]:
     yield "; ".join([*models, f"torch {torch.__version__}", *caches]) + "."
     if any("speedup" in row for row in rows):
         yield "Each speed-up is over the first contender of its case."
+    if slow := [row for row in rows if row["compile_us"] > max(_LONG_COMPILE_US, row["median_us"])]:
+        times = ", ".join(f"{spell_time(row['compile_us'])} for {row['name']}" for row in slow)
+        yield f"Compiling and set-up in first calls, left out of the samples: {times}."

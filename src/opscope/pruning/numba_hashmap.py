@@ -112,7 +112,7 @@ def lookup(
 @kernel
 def _probe(keys: Any, homes: Any, cells: Any, alignment: int, deferred: Any, out: Any) -> bool:
     """Search one window for each key with no branch on hit or miss, then finish the rest."""
-    numba.literally(alignment)  # type: ignore[attr-defined, no-untyped-call]
+    numba.literally(alignment)  # type: ignore[attr-defined]
     phase = np.intp(cells.ctypes.data // uintp(2 * cells.itemsize))
     window_starts = uintp(max(cells.size // 2 - WINDOW + 1, 0))
     narrowed, unfinished = False, 0

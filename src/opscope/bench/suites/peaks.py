@@ -87,7 +87,7 @@ class Matmul(Suite):
         for smaller, side in pairwise(sides):
             try:
                 call: Any = _product(dtype, smaller, device).contenders
-                call_us = Stopwatch(device).sample(call, 1).wall_us
+                call_us = min(Stopwatch(device).sample(call, 1).wall_us for _ in range(2))
             except RuntimeError:  # The failure of the smallest size reports it.
                 return
             if call_us / 1e6 * (side / smaller) ** 3 > _SLOWEST_PRODUCT_SECONDS:

@@ -71,8 +71,12 @@ def _load(path: Path) -> list[Tensor]:
             f"refuses. {expected}"
         ) from error
     tensors = list(content[:2]) if isinstance(content, tuple | list) else []
-    if len(tensors) != 2 or not all(
-        isinstance(t, Tensor) and t.dtype in _INTEGERS and t.dim() == 1 for t in tensors
-    ):
+    if len(tensors) != 2 or not all(map(_is_integer_vector, tensors)):
         raise UsageError(f"{path} does not hold a request. {expected}")
     return tensors
+
+
+def _is_integer_vector(value: object) -> bool:
+    if not isinstance(value, Tensor) or value.layout != torch.strided or not value.is_cpu:
+        return False
+    return value.dtype in _INTEGERS and value.dim() == 1
