@@ -15,6 +15,7 @@ from pathlib import Path
 
 from benchmarks.processes import OPSCOPE
 from benchmarks.results import show
+from opscope.capture.options import MOST_STEP_TIMES
 
 BURST = 10  # One warm-up step, then a window.
 WORKLOADS = {
@@ -22,6 +23,7 @@ WORKLOADS = {
     "transformer": "small transformer training",
     "inference": "tiny MLP inference",
 }
+PAIRS = {"mlp": 3, "transformer": 1, "inference": 3}
 OPTIONS = {"shapes": [], "memory": ["--memory"], "stacks": ["--stacks"]}
 EVERY_BURST = ["--wait", "0", "--warmup", "1", "--active", str(BURST - 1), "--repeat", "0"]
 
@@ -82,7 +84,7 @@ def burst(process):
 
 
 def paired_ratios(workload, flags, torch_options, rounds):
-    """Our step time over the peer's, for each pair of bursts."""
+    """Our step time over the peer's, for each pair of bursts after the first three."""
     contender = ["-m", "benchmarks.capture", workload]
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         ours, peer = (
@@ -112,27 +114,33 @@ def paired_ratios(workload, flags, torch_options, rounds):
     return ratios
 
 
-def percent_slower(workload, flags, torch_options, *, rounds, pairs):
+def percent(ratios):
+    return 100 * (statistics.median(ratios) - 1)
+
+
+def outside_the_window(workload):
+    timed = MOST_STEP_TIMES // BURST - 3
     # Two processes of one program differ by a percent or so, from their memory layout alone.
-    medians = [
-        statistics.median(paired_ratios(workload, flags, torch_options, rounds))
-        for _ in range(pairs)
-    ]
-    return 100 * (statistics.median(medians) - 1)
+    pairs = [paired_ratios(workload, [], "plain", timed + 60) for _ in range(PAIRS[workload])]
+    for phase, bursts in (("while timed", slice(timed)), ("afterwards", slice(timed + 1, None))):
+        slower = statistics.median(percent(ratios[bursts]) for ratios in pairs)
+        show(f"{WORKLOADS[workload]}, {phase}: slower by", slower, "%", at_most=2)
+
+
+def inside_the_window(workload):
+    for name, flags in OPTIONS.items():
+        rounds, target = (3, None) if name == "stacks" else (9, 10)
+        slower = percent(paired_ratios(workload, [*EVERY_BURST, *flags], name, rounds))
+        show(f"{WORKLOADS[workload]}, {name}: slower by", slower, "%", at_most=target)
 
 
 def main():
-    print("Steps outside the window, against plain Python")
-    for workload, title in WORKLOADS.items():
-        rounds = 30 if workload == "transformer" else 90  # All within the steps that are timed.
-        slower = percent_slower(workload, [], "plain", rounds=rounds, pairs=3)
-        show(f"{title}: slower by", slower, "%", at_most=2)
+    print(f"Steps outside the window, against plain Python; {MOST_STEP_TIMES:,} are timed")
+    for workload in WORKLOADS:
+        outside_the_window(workload)
     print("Recorded steps, against torch.profiler with the same options")
     for workload in ("mlp", "transformer"):
-        for name, flags in OPTIONS.items():
-            slower = percent_slower(workload, [*EVERY_BURST, *flags], name, rounds=14, pairs=1)
-            target = None if name == "stacks" else 10
-            show(f"{WORKLOADS[workload]}, {name}: slower by", slower, "%", at_most=target)
+        inside_the_window(workload)
 
 
 if __name__ == "__main__":

@@ -1,90 +1,75 @@
-import gzip
-import json
-import subprocess
-import sys
-import textwrap
-from collections import Counter
-from dataclasses import dataclass
-from pathlib import Path
+"""Constructed runs and jobs for comparisons. Times are microseconds."""
 
-from opscope.model.run import read_run
-from tests.support.commands import opscope
-
-#: Steps by hand. A torch optimizer would add two seconds of imports to each process.
-BACKWARD_LOOP = """
-import os, sys, time, torch
-model = torch.nn.Linear(8, 8)
-def step():
-    model(torch.ones(2, 8)).sum().backward()
-"""
+from opscope.model.run import ProcessRecord, RunRecord, StepTime, write_run
+from tests.support.traces import TraceBuilder
 
 
-@dataclass
-class Run:
-    """A finished ``opscope run``, with its traces read by the standard library alone."""
-
-    done: subprocess.CompletedProcess
-    folder: Path
-
-    @property
-    def record(self):
-        return read_run(self.folder)
-
-    @property
-    def process(self):
-        (only,) = self.record.processes
-        return only
-
-    @property
-    def codes(self):
-        return [warning.code for process in self.record.processes for warning in process.warnings]
-
-    def documents(self, process=None):
-        names = (process or self.process).traces
-        return [json.loads(gzip.decompress((self.folder / name).read_bytes())) for name in names]
-
-    def ranges(self, process=None):
-        events = (event for trace in self.documents(process) for event in trace["traceEvents"])
-        return [event for event in events if event.get("cat") in ("cpu_op", "user_annotation")]
-
-    def calls(self, process=None):
-        return Counter(event["name"] for event in self.ranges(process))
-
-    def steps(self, process=None):
-        names = (event["name"] for event in self.ranges(process))
-        return sorted(int(name[13:]) for name in names if name.startswith("ProfilerStep#"))
+def tensors(*shapes, dtype="float"):
+    return {"Input Dims": list(shapes), "Input type": [dtype] * len(shapes)}
 
 
-def write_script(folder, *parts, name="train.py"):
-    path = folder / name
-    path.write_text("".join(map(textwrap.dedent, parts)), encoding="utf-8")
-    return path
+def host_trace(operators, *, steps=6, python=10, **header):
+    """Each step runs (name, time) or (name, time, args) in turn; a callable gets the step."""
+    builder, now = TraceBuilder(**header), 0
+    for step in range(steps):
+        start = now
+        for name, time, *args in operators(step) if callable(operators) else operators:
+            builder.op(name, now, time, args=args[0] if args else None)
+            now += time
+        now += python
+        builder.step(step + 1, start, now - start)
+    return builder
 
 
-def run_script(folder, *parts, flags=(), arguments=(), **options):
-    script = write_script(folder, *parts)
-    out = folder / "run"
-    return Run(opscope("run", "--out", out, *flags, script, *arguments, **options), out)
+def run_folder(folder, builder, *, unprofiled=(), warmup=(), **process):
+    folder.mkdir(parents=True)
+    traces = [builder.write(folder / "window.json").name] if builder else []
+    phases = [("warmup", time) for time in warmup] + [("unprofiled", time) for time in unprofiled]
+    steps = [StepTime(n, int(time * 1000), phase) for n, (phase, time) in enumerate(phases)]
+    record = ProcessRecord(pid=100, traces=traces, steps=steps, **process)
+    write_run(folder, RunRecord(command=["python", "train.py"], processes=[record], exit_status=0))
+    return folder
 
 
-def start_script(folder, *parts, flags=(), **options):
-    """Start a run whose script will print a line when it is ready for the test."""
-    script = write_script(folder, *parts)
-    command = [sys.executable, "-m", "opscope", "run", "--out", folder / "run", *flags, script]
-    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    return subprocess.Popen(command, encoding="utf-8", **pipes, **options)
+def job(work, *, ranks=4, steps=range(1, 6), clocks=None, groups=None, kernel=None):
+    """One builder a rank. Each step computes for ``work(rank, step)``, then all-reduces 4 MB
+    in each of its groups in turn, which takes 100 us once the last member has come."""
+    builders = [
+        TraceBuilder(distributedInfo={"backend": "nccl", "rank": rank, "world_size": ranks})
+        for rank in range(ranks)
+    ]
+    now = [0] * ranks
+    offset = clocks or [0] * ranks
+    for step in steps:
+        starts = list(now)
+        for rank, builder in enumerate(builders):
+            at = now[rank] + offset[rank]
+            builder.op("aten::mm", at + 1, 4)
+            builder.kernel("gemm", at + 10, work(rank, step), launched=at + 2)
+            now[rank] += 10 + work(rank, step)
+        for number, members in enumerate(groups or [list(range(ranks))]):
+            end = max(now[rank] for rank in members) + 100
+            args = {"Collective name": "allreduce", "In msg nelems": 10**6, "dtype": "Float"}
+            args |= {"Out msg nelems": 10**6, "Group size": len(members)}
+            args |= {"Process Group Name": str(number), "Process Group Ranks": str(members)}
+            for rank in members:
+                at = now[rank] + offset[rank]
+                name = kernel or "ncclDevKernel_AllReduce_Sum_f32_RING_LL"
+                builders[rank].kernel(
+                    name, at, end - now[rank], launched=at - 2, stream=20 + number, args=args
+                )
+                now[rank] = end
+        for rank, builder in enumerate(builders):
+            builder.step(step, starts[rank] + offset[rank], now[rank] - starts[rank])
+    return builders
 
 
-def straddling(ranges):
-    """Names of ranges that begin inside another on their thread and end after it, or never end."""
-    found = [event["name"] for event in ranges if event["args"].get("finished") is False]
-    open_ends = {}
-    for event in sorted(ranges, key=lambda event: (event["ts"], -event["dur"])):
-        ends = open_ends.setdefault(event["tid"], [])
-        end = event["ts"] + event["dur"]
-        while ends and ends[-1] <= event["ts"]:
-            ends.pop()
-        if ends and end > ends[-1] + 0.01:
-            found.append(event["name"])
-        ends.append(end)
-    return found
+def write_job(folder, builders, name="rank{}.json"):
+    folder.mkdir(exist_ok=True)
+    for rank, builder in enumerate(builders):
+        builder.write(folder / name.format(rank))
+    return folder
+
+
+def slow_rank(slow, by=500):
+    return lambda rank, step: 1000 + by * (rank == slow)

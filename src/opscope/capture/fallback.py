@@ -38,8 +38,8 @@ class Fallback:
         self.is_capped = False
         #: Set when the next piece should differ from the running one.
         self.is_stale = False
-        #: Python calls are left out until a model appears: imports alone make millions.
-        self.with_stacks = False
+        #: Off until a model appears. Imports and compiling make millions of Python calls.
+        self.with_lines = self.with_stacks = False
         self._options = options
         self._labels = labels
         self._ask_for_check = ask_for_check
@@ -52,7 +52,11 @@ class Fallback:
             return
         options = self._options
         self.running = Recording(
-            kind, shapes=options.shapes, memory=options.memory, stacks=self.with_stacks
+            kind,
+            shapes=options.shapes,
+            memory=options.memory,
+            lines=self.with_lines,
+            stacks=self.with_stacks,
         )
         self.running.start()
         self._labels.resume_ranges()

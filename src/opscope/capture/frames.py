@@ -7,6 +7,8 @@ from types import FrameType
 
 import torch
 
+from opscope.devices.torch_internals import compiler_has_run
+
 _TORCH = str(Path(torch.__file__).parent / "_")[:-1]
 _COMPILED_CALL = str(Path(_TORCH, "_dynamo", "eval_frame.py"))
 # These stay on the stack for as long as the script runs, and hold no profiler range open.
@@ -45,6 +47,8 @@ def inside_torch() -> bool:
 
 def compiled_call() -> FrameType | None:
     """The outermost call of a ``torch.compile`` function that is running, if any."""
+    if not compiler_has_run():
+        return None
     frames = [
         frame
         for frame in frames_from(sys._getframe())

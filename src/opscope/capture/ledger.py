@@ -13,13 +13,11 @@ import torch
 
 from opscope.capture import shortfalls
 from opscope.capture.journal import JOURNAL_FOLDER, Journal, write_journal
+from opscope.capture.options import MOST_STEP_TIMES
 from opscope.capture.recording import Recording, distributed_info, kind_in_use
 from opscope.model.redirects import Redirect
 from opscope.model.report import Notice
 from opscope.model.run import ProcessRecord, StepTime
-
-#: Later steps are counted, and timed only while they are recorded.
-MOST_STEP_TIMES = 1000
 
 
 class Ledger:
@@ -48,6 +46,11 @@ class Ledger:
         room = MOST_STEP_TIMES * (2 if phase == "recorded" else 1)
         if len(self.record.steps) < room:
             self.record.steps.append(StepTime(number, wall_ns, phase))
+
+    @property
+    def is_full(self) -> bool:
+        """Whether no more unprofiled steps will be kept."""
+        return len(self.record.steps) >= MOST_STEP_TIMES
 
     def save_window(self, recording: Recording, renames: Mapping[str, str]) -> None:
         """Write a window's trace into the run folder."""

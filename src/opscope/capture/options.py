@@ -10,6 +10,8 @@ from opscope.model.errors import UsageError
 
 #: Boundaries that are found without being asked for, best first.
 AUTOMATIC_KINDS = ("optimizer", "backward", "forward")
+#: Later steps are timed only while they are recorded.
+MOST_STEP_TIMES = 1000
 
 
 class StepOn(msgspec.Struct, frozen=True):

@@ -103,6 +103,29 @@ class Recorder:
         self._tell_launcher()
         self._began_ns = perf_counter_ns()
 
+    def is_within_window(self, boundary: Boundary) -> bool:
+        """Whether both the step that is ending and the next are recorded, by this thread."""
+        return (
+            boundary is self.boundary
+            and self.window is not None
+            and self.window.thread == threading.get_ident()
+            and self._whole_steps > 0
+            and self._schedule.action(self._position) is Action.RECORD
+        )
+
+    def next_recorded_step(self, now_ns: int) -> None:
+        """The cheap path where ``is_within_window``."""
+        end_range, self._end_step_range = self._end_step_range, None
+        if end_range is not None:
+            end_range()
+        self._ledger.add_step(self.step, now_ns - self._began_ns, "recorded")
+        self._whole_steps += 1
+        self.step += 1
+        if self._growth is not None:
+            self._growth.bytes = 0
+        self._end_step_range = self._labels.begin_own(f"ProfilerStep#{self.step}")
+        self._began_ns = perf_counter_ns()
+
     def time_step(self, now_ns: int) -> bool:
         """The cheap path once the windows are saved; False if ``end_step`` has work to do."""
         step = self.step + 1
@@ -161,7 +184,11 @@ class Recorder:
         options = self._options
         if self.window is None:
             self.window = Recording(
-                kind_in_use(), shapes=options.shapes, memory=options.memory, stacks=options.stacks
+                kind_in_use(),
+                shapes=options.shapes,
+                memory=options.memory,
+                lines=options.stacks,
+                stacks=options.stacks,
             )
             self.window.prepare()
         if not action.records:
@@ -221,7 +248,7 @@ class Recorder:
         self._ledger.describe()
 
     def _tell_launcher(self) -> None:
-        if self._window_closed_at is None:
+        if self._window_closed_at is None or self._whole_steps:
             return
         journal = self._ledger.journal
         since_window = self.step - self._window_closed_at

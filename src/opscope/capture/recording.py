@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from opscope.capture.instruments import Instruments, instruments_for
-from opscope.capture.trace_file import save_trace
+from opscope.capture.trace_file import name_of, save_trace
 from opscope.devices.table import CPU, DeviceKind, accelerator_kinds
 from opscope.devices.torch_internals import PROFILER_PHASES, process_group_configs
 from opscope.model.report import Notice
@@ -86,13 +86,15 @@ class OwnProfiler(torch.autograd.profiler.profile):
 class Recording:
     """Records the CPU and at most one type of device, on the thread that made it."""
 
-    def __init__(self, kind: DeviceKind, *, shapes: bool, memory: bool, stacks: bool) -> None:
+    def __init__(
+        self, kind: DeviceKind, *, shapes: bool, memory: bool, lines: bool, stacks: bool
+    ) -> None:
         self.kind = kind
         self.thread = threading.get_ident()
         self.traces_device = kind.is_accelerator and kind.activity is not None
         self.is_prepared = False
         self.is_recording = False
-        self._instruments = Instruments(instruments_for(stacks=stacks, memory=memory))
+        self._instruments = Instruments(instruments_for(stacks=lines, memory=memory))
         self._options = {"record_shapes": shapes, "profile_memory": memory, "with_stack": stacks}
         self._distributed: dict[str, Any] | None = None
         self._profiler: Any = OwnProfiler(
@@ -142,7 +144,7 @@ class Recording:
     def count_events(self) -> tuple[int, int]:
         """Once stopped: how many operators it holds, and how many events of any kind."""
         events = self._results.events()
-        return sum(event.name().startswith("aten::") for event in events), len(events)
+        return sum(name_of(event).startswith("aten::") for event in events), len(events)
 
     @property
     def missed_the_device(self) -> bool:

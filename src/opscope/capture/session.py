@@ -140,11 +140,13 @@ class Session:
                 self._fallback.check(kind)
 
     def _on_model(self) -> None:
-        if not self._options.profile or is_loader_worker():
+        if not self._options.profile or self._fallback.is_over or is_loader_worker():
             return
         with self._guarded():
             self._labels.install()
-            self._fallback.with_stacks = self._fallback.is_stale = self._options.stacks
+            stacks = self._fallback.with_lines = self._fallback.is_stale = self._options.stacks
+            may_compile = self._finder.optimizer_expected or "torch._dynamo" in sys.modules
+            self._fallback.with_stacks = stacks and not may_compile
             if self._fallback.running is None:
                 interrupts.before_termination(self.finish)
                 self._start_recording(kind_in_use())
@@ -176,6 +178,9 @@ class Session:
     def _on_boundary(self, boundary: Boundary) -> None:
         recorder = self._recorder
         quick = self._is_idle and boundary is recorder.boundary
+        if quick and self._ledger.is_full:
+            self._finder.rest()
+            return
         if quick and recorder.time_step(perf_counter_ns()):
             return
         if self._unraised is not None:
@@ -207,6 +212,10 @@ class Session:
         now_ns = perf_counter_ns()
         if self._must_finish:
             self.finish()
+        elif self._recorder.is_within_window(boundary):
+            # Nothing starts or stops here, so a recorded step is spared the guard's cost.
+            self._recorder.next_recorded_step(now_ns)
+            return
         if self._finished.is_set() or is_loader_worker() or not self._take_over_recording():
             return
         recorder = self._recorder

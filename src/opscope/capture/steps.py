@@ -59,7 +59,7 @@ class StepFinder:
         on_step: Whatever it raises reaches the script.
         step_on: The user's choice.
         every: How many boundaries make one step.
-        on_model: Called once, when the first optimizer is built or the first module is called.
+        on_model: Called at the first module call, and when a class of optimizer is first built.
     """
 
     def __init__(
@@ -75,13 +75,14 @@ class StepFinder:
         self.seen = dict.fromkeys(AUTOMATIC_KINDS, 0)
         self._on_step = on_step
         self._on_model = on_model
+        self._awaiting_model = on_model is not None
         self._wanted = step_on or StepOn()
         self._every = every
         self._count = 0
         self._depth = _Depth()
         self._listening = False
         self._settled = False
-        self._optimizer_expected = False
+        self.optimizer_expected = False
         self._optimizer_numbers: dict[int, int] = {}
         self._source: Callable[[], Any] = lambda: None
         self._rival_calls: dict[int, int] = {}
@@ -106,11 +107,18 @@ class StepFinder:
             model = self._source()
             self._watch_modules(None if model is None else type(model))
 
+    def rest(self) -> None:
+        """Stop reporting this boundary, and watch only for a better one."""
+        if self._wanted.kind != "auto" or (self.boundary and self.boundary.kind == "optimizer"):
+            self.stop()
+        self._watch_modules(None)
+
     def forget(self, *, on_model: Callable[[], None] | None = None) -> None:
         """Start afresh, as a forked process must."""
         self.boundary = None
         self.seen = dict.fromkeys(AUTOMATIC_KINDS, 0)
         self._on_model = on_model
+        self._awaiting_model = on_model is not None
 
     def _watch_optimizers(self) -> None:
         label_step = torch.optim.Optimizer.profile_hook_step
@@ -160,7 +168,7 @@ class StepFinder:
         def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling() or depth.forward or not self._listening:
                 return getattr(module, plain_call)(*args, **kwargs)
-            if self._on_model is not None:
+            if self._awaiting_model:
                 self._model_appeared()
             if only is not None and type(module).__name__ != only:
                 return getattr(module, plain_call)(*args, **kwargs)
@@ -176,7 +184,7 @@ class StepFinder:
         setattr(cls, slot, call)
 
     def _optimizer_built(self) -> None:
-        self._optimizer_expected = True
+        self.optimizer_expected = True
         self._model_appeared()
         if self._wanted.kind in ("optimizer", "backward") or (
             self._wanted.kind == "auto" and self.boundary is None
@@ -184,9 +192,9 @@ class StepFinder:
             self._watch_modules(None)
 
     def _model_appeared(self) -> None:
-        on_model, self._on_model = self._on_model, None
-        if on_model is not None:
-            on_model()
+        self._awaiting_model = False
+        if self._on_model is not None:
+            self._on_model()
 
     def _ended(self, kind: str, source: Any) -> None:
         self.seen[kind] += 1
@@ -195,9 +203,9 @@ class StepFinder:
             return
         if in_backward() or (kind != "optimizer" and self._depth.optimizer):
             # An optimizer that steps from a gradient hook never ends a step.
-            self._optimizer_expected &= kind != "optimizer"
+            self.optimizer_expected &= kind != "optimizer"
             return
-        if self._on_model is not None:
+        if self._awaiting_model:
             self._model_appeared()
         if self._wanted.kind == "call":
             self._await_call()
@@ -214,7 +222,7 @@ class StepFinder:
             return False  # A loss or a transform.
         if wanted.kind == "auto":
             patience_spent = self.seen["backward"] > _BACKWARDS_BEFORE_GIVING_UP
-            return kind == "optimizer" or not self._optimizer_expected or patience_spent
+            return kind == "optimizer" or not self.optimizer_expected or patience_spent
         if wanted.kind != kind or wanted.which is None:
             return wanted.kind == kind
         if wanted.which.isdecimal():

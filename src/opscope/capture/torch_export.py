@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from opscope.capture.trace_file import copy_trace, save_trace
+from opscope.capture.trace_file import copy_trace, name_of, save_trace
 from opscope.model.errors import OpscopeError
 
 
@@ -30,7 +30,7 @@ class SavedTrace:
         if profiler.with_flops:
             for event in profiler.kineto_results.events():
                 if event.flops():
-                    self.flops[event.name(), str(event.shapes())] += event.flops()
+                    self.flops[name_of(event), str(event.shapes())] += event.flops()
         weakref.finalize(self, _delete, self.path, os.getpid())
 
     def copy_to(self, path: Path) -> None:
@@ -99,7 +99,7 @@ def _event_lines(results: Any) -> Iterator[str]:
         fields = {
             "ph": "i" if category == "cpu_instant_event" else "X",
             "cat": category,
-            "name": event.name(),
+            "name": name_of(event),
             "pid": os.getpid() if in_process else event.device_index(),
             "tid": event.device_resource_id(),
             "ts": (event.start_ns() - origin_ns) / 1000,
@@ -110,7 +110,7 @@ def _event_lines(results: Any) -> Iterator[str]:
 
 
 def _category_and_arguments(event: Any, on_host: bool) -> tuple[str, dict[str, Any]]:
-    name, own_id, linked_id = event.name(), event.correlation_id(), event.linked_correlation_id()
+    name, own_id, linked_id = name_of(event), event.correlation_id(), event.linked_correlation_id()
     if name in ("[memory]", "[OutOfMemory]"):
         device = {"Device Type": int(event.device_type().value), "Device Id": event.device_index()}
         return "cpu_instant_event", {"Bytes": event.nbytes(), **device}

@@ -69,6 +69,14 @@ def save_trace(
                 target.write(_TRACE_NAME.sub(lambda _: title, names.restore(chunk)))
 
 
+def name_of(event: Any) -> str:
+    """An event's name. That of a Python frame whose code has been freed may be any bytes."""
+    try:
+        return str(event.name())
+    except UnicodeDecodeError:
+        return "unknown"
+
+
 def copy_trace(source: Path, path: Path) -> None:
     """Copy a gzipped trace atomically, unpacking it unless ``path`` ends in ``.gz``."""
     with (
@@ -104,10 +112,7 @@ class _TrueNames:
         self._base_ns = 0
         spellings: dict[str, bytes | None] = {}
         for event in results.events():
-            try:
-                name = event.name()
-            except UnicodeDecodeError:
-                continue
+            name = name_of(event)
             if name not in spellings:
                 intact = name not in renames and name != "kernel"
                 intact = intact and _SURVIVES_EXPORT.fullmatch(name) is not None

@@ -89,6 +89,12 @@ def add_recording_options(parser: argparse.ArgumentParser) -> None:
         "--stacks", action="store_true", help="also record Python calls and source lines"
     )
     group.add_argument(
+        "--html", action="store_true", help="also write report.html in the run folder"
+    )
+    group.add_argument(
+        "--no-source", action="store_true", help="leave source text out of that page"
+    )
+    group.add_argument(
         "--no-shapes",
         action="store_true",
         help="leave out input shapes, which slow small operators and keep tensors alive longer",
@@ -199,8 +205,10 @@ def _options_from(args: argparse.Namespace) -> RunOptions:
     if args.exit_after and (args.no_profile or args.repeat == 0):
         other = "--no-profile" if args.no_profile else "--repeat 0"
         raise UsageError(f"--exit-after waits for the last window, and {other} has none. Drop one.")
-    if args.no_profile and (args.memory or args.stacks):
-        raise UsageError("--memory and --stacks need a trace, and --no-profile records none.")
+    if args.no_profile and (args.memory or args.stacks or args.html):
+        raise UsageError(
+            "--memory, --stacks and --html need a trace, and --no-profile records none."
+        )
     default_wait = _WAIT_BEFORE_EXIT if args.exit_after else Schedule().wait
     return RunOptions(
         profile=not args.no_profile,

@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import TextIO
 
 from opscope.capture.run_folder import RunFolder
-from opscope.cli.output import emit, print_error, print_warnings
+from opscope.cli.output import emit, print_error, print_warnings, write_file
 from opscope.model.errors import OpscopeError
 from opscope.model.report import Notice, Report
 from opscope.model.run import RunRecord
 from opscope.model.units import counted
 from opscope.render.cells import visible
 
+_PAGE = "report.html"
 _NOTHING_RECORDED = Notice(
     "nothing_recorded",
     "Nothing was recorded: no Python process of the command ran a torch operator that opscope "
@@ -56,6 +57,9 @@ def report_comparison(folders: Sequence[RunFolder], args: argparse.Namespace, to
         report = diff(base, new, cache=False)
         _add_redirects(report, [folder.run for folder in folders])
         emit(report, args, to)
+        if args.html:
+            write_file(base.with_name(_PAGE), report.render("html"))
+            say(f"wrote {base.with_name(_PAGE)}")
     say(f"saved in {shlex.quote(str(base))} and {shlex.quote(str(new))}")
 
 
@@ -101,7 +105,16 @@ class Reporter:
         place = shlex.quote(str(self._folder.path))
         say(f"saved in {place}")
         if self._folder.traces:
+            self._write_page()
             say("for more, give that folder to: opscope ops | modules | lines | memory | report")
+
+    def _write_page(self) -> None:
+        if self._args.html:
+            from opscope.cli.report import write_page
+
+            page = self._folder.path / _PAGE
+            write_page(self._folder.path, page, source=not self._args.no_source)
+            say(f"wrote {page}")
 
     def _emit(self, *, warnings: bool) -> None:
         run = self._folder.run
