@@ -1,5 +1,5 @@
 from opscope.capture.fallback import MOST_EVENTS
-from tests.support.runs import BACKWARD_LOOP, run_script
+from tests.support.profiled_scripts import BACKWARD_LOOP, run_script
 
 
 def test_a_script_with_too_few_steps_is_recorded_whole(tmp_path):

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tests.support.commands import opscope
-from tests.support.runs import write_script
+from tests.support.profiled_scripts import write_script
 
 INTROSPECTION = """
     import sys

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.support.commands import opscope
-from tests.support.runs import (
+from tests.support.profiled_scripts import (
     BACKWARD_LOOP,
     Run,
     run_script,

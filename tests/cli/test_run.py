@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from opscope.cli.main import main
-from tests.support.runs import BACKWARD_LOOP, run_script, straddling
+from tests.support.profiled_scripts import BACKWARD_LOOP, run_script, straddling
 
 LABEL = 'étape "1" \\ 漢字\nkernel'
 TRAINING = f"""
