@@ -86,7 +86,7 @@ def test_one_table(capsys):
 def test_the_extension_picks_the_format_and_the_file_keeps_warnings(tmp_path, capsys, name, start):
     emit(REPORT, parse("-o", tmp_path / name))
     content = (tmp_path / name).read_text(encoding="utf-8")
-    assert content.lstrip().startswith(start)
+    assert content.startswith(start)
     assert "2Jodd" in content
     assert capsys.readouterr().out == ""
     assert [path.name for path in tmp_path.iterdir()] == [name]

@@ -112,7 +112,8 @@ def _summary(trace: Trace, ranks: Report | None) -> Report:
     top = shown.tables["ops"]
     shown.tables["ops"] = top.head(top.default_limit)
     if ranks:
-        shown.findings = [*ranks.findings, *shown.findings]
+        findings = [*ranks.findings, *shown.findings]
+        shown.findings = sorted(findings, key=lambda finding: -(finding.at_stake_us or 0))
     return _with_charts(shown, page_charts.steps_and_phases(shown))
 
 

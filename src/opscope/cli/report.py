@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from opscope.cli.flops import add_peak_options, peak_arguments
 from opscope.cli.output import output_path, print_warnings, refuse_to_replace_input, write_file
 from opscope.cli.traces import add_trace_options, filters, load_trace
 from opscope.render.cells import visible
@@ -30,6 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--no-source", action="store_true", help="leave the text of source lines out of the page"
     )
+    add_peak_options(parser)
 
 
 def execute(args: argparse.Namespace) -> int:
@@ -39,7 +41,7 @@ def execute(args: argparse.Namespace) -> int:
     from opscope.analyses.page import report
 
     ranks = _ranks(args.trace, filters(args), cache=not args.no_cache)
-    page = report(trace, ranks=ranks, source=not args.no_source)
+    page = report(trace, ranks=ranks, source=not args.no_source, **peak_arguments(args))
     _write(page.render(), args.output)
     print_warnings(page.warnings)
     return 0

@@ -71,8 +71,11 @@ def _cut_middle(text: str, width: int) -> str:
     # A library's generated name opens with architectures, and only then says what it computes.
     if generated := re.match(r"(?:cutlass|sm\d+)_(?:\w+?_)??(?=[a-z\d]*(gemm|grad|fprop))", text):
         return _cut_middle(ELLIPSIS + text[generated.end() :], width)
-    # A module's path is told by its end, a generated kernel's name by its start.
-    tail = tail_within(text, width * 2 // 3 if text.count(".") > 1 else width // 3)
+    if text.count(".") > 1 and " " not in text:
+        # A module's path is told by its end.
+        tail = tail_within(text, width - 1)
+        return ELLIPSIS + (tail.partition(".")[2] or tail)
+    tail = tail_within(text, width // 3)
     return head_within(text, width - 1 - cell_width(tail)) + ELLIPSIS + tail
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+import opscope
 from opscope.analyses.flame import flame_graphs
 from opscope.analyses.timeline import timeline
 from opscope.model.page import Page, Section
@@ -33,6 +34,8 @@ FIRST_ROW_Y = 55
 def expect(target):
     from playwright.sync_api import expect
 
+    # Generous, since a busy machine must not fail a test.
+    expect.set_options(timeout=60_000)
     return expect(target)
 
 
@@ -252,3 +255,20 @@ def test_the_policy_refuses_requests_and_added_scripts(browser, page_file):
     })""")
     tab.close()
     assert refused == ["connect-src", "img-src", "script-src-elem"]
+
+
+def test_every_section_of_a_real_job_draws_and_fits_a_laptop(browser, corpus, tmp_path):
+    folder = corpus / "nccl-8rank-dlrm"
+    page = opscope.report(
+        opscope.load(folder), ranks=opscope.ranks(folder), peak_flops=15e12, peak_bandwidth=9e11
+    )
+    page.save(tmp_path / "job.html")
+    with opened(browser, tmp_path / "job.html") as tab:
+        tab.locator("#summary a[href='#idle']").first.click()
+        expect(tab.locator("#idle figure.bars")).to_contain_text("launch_bound")
+        for section in page.sections:
+            shown = go_to(tab, section.name)
+            expect(shown.locator(".cartesianlayer")).to_have_count(shown.locator(".plot").count())
+            expect(shown.locator(".range:not(:empty)")).to_have_count(len(section.boxes[:1]))
+            assert tab.evaluate("document.documentElement.scrollWidth <= innerWidth")
+        assert tab.locator("#ranks .heatmaplayer image").count() == 1

@@ -152,6 +152,8 @@ class _Plot:
             if distinct and (lying or (len(self.series) == 1 and len(labels) <= _MOST_TEXTS)):
                 trace["text"] = [self._spelled(series.column.key, row) for row in rows]
                 trace |= {"textposition": "outside", "constraintext": "none", "cliponaxis": False}
+            if lying and series.column.signed and len(self.series) == 1:
+                trace["meta"] = "changes"
             data.append(trace)
         layout: Figure = {
             "barmode": "group" if lying else "relative",
@@ -160,6 +162,10 @@ class _Plot:
         }
         if lying:
             layout["yaxis"]["autorange"] = "reversed"
+            ends = [0, *(length for trace in data for length in trace["x"])]
+            if min(ends) < 0:
+                # Room for the text at the end of a bar that points left.
+                layout["xaxis"]["range"] = [min(ends) - (max(ends) - min(ends)) / 6, max(ends)]
             layout["height"] = 110 + max(28, 20 * len(self.series)) * len(labels)
         elif len(labels) < 4:
             layout["xaxis"]["range"] = [len(labels) / 2 - 2.5, len(labels) / 2 + 1.5]
@@ -186,6 +192,8 @@ class _Plot:
             "hovertext": hovers,
             "hoverinfo": "text",
             "hoverongaps": False,
+            "zmin": min(0, *(height or 0 for row in heights for height in row)),
+            "zmax": max(0, *(height or 0 for row in heights for height in row)) or 1,
             "xgap": 2,
             "ygap": 2,
             "colorbar": {"thickness": 12, "outlinewidth": 0, "title": {"text": self.y_axis.title}},
@@ -202,6 +210,9 @@ class _Plot:
 
     def curves(self) -> Figure:
         x_axis = _Axis(self.x.title, self.x.unit, self.values[self.x.key])
+        if self.x.unit is Unit.INDEX:
+            known = list(filter(is_known, self.values[self.x.key]))
+            x_axis.layout["dtick"] = 1 + (max(known) - min(known)) // 20
         is_level = self.chart.kind == "levels"
         style: Figure = {"mode": "lines", "line": {"shape": "hv"}}
         if not is_level or self.x.unit is Unit.INDEX:

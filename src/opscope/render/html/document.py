@@ -110,7 +110,7 @@ def _section_data(section: Section, names: set[str], limit: int | None) -> dict[
             for column in report.total_columns
             if not column.data_only and is_known(report.totals[column.key])
         ],
-        "findings": [_finding_data(finding, names) for finding in report.findings],
+        "findings": [_finding_data(finding, section, names) for finding in report.findings],
         "charts": list(filter(None, map(chart_data, report.charts))),
         "tables": list(filter(None, (table_data(t, limit) for t in report.tables.values()))),
         "boxes": boxes,
@@ -119,11 +119,12 @@ def _section_data(section: Section, names: set[str], limit: int | None) -> dict[
     }
 
 
-def _finding_data(finding: Finding, names: set[str]) -> dict[str, Any]:
+def _finding_data(finding: Finding, within: Section, names: set[str]) -> dict[str, Any]:
     place = finding.file
     if place and finding.line is not None:
         place += f":{finding.line}"
-    section = (finding.evidence or "").partition(" ")[0]
+    evidence = None if finding.evidence == within.name else finding.evidence
+    section = (evidence or "").partition(" ")[0]
     return {
         "message": finding.message,
         "advice": finding.advice,
@@ -132,6 +133,6 @@ def _finding_data(finding: Finding, names: set[str]) -> dict[str, Any]:
         "file": finding.file,
         "line": finding.line,
         "links_to_line": bool(finding.file) and "lines" in names,
-        "evidence": finding.evidence,
+        "evidence": evidence,
         "section": section if section in names else None,
     }

@@ -43,6 +43,7 @@ def _column_data(view: TableView, column: Column) -> dict[str, Any]:
         "meaning": column.meaning,
         "style": column.unit.value if column.unit in TEXT_UNITS else "figure",
         "cells": cells,
+        "signed": column.signed,
         "essential": not column.drop_order,
     }
     values = view.values(column)

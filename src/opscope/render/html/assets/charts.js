@@ -57,6 +57,9 @@ export class ChartView {
       return { ...trace, colorscale };
     }
     const color = seriesColour(index);
+    if (trace.meta === "changes") {
+      return { ...trace, marker: { color: trace.x.map((x) => seriesColour(x > 0 ? 1 : 0)) } };
+    }
     // Shapes and patterns tell series apart where colour alone would not.
     const symbol = ["circle", "diamond", "square", "triangle-up"][index % 4];
     const pattern = { shape: index < SERIES_COLOURS ? "" : "/" };

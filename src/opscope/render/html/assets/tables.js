@@ -125,7 +125,8 @@ export class DataTable {
     const number = column.numbers?.[row];
     const hasBar = column.fullBar && (column.essential || column === this.sort?.column);
     if (hasBar && Math.abs(number) > column.fullBar / 100) {
-      cell.classList.add(number < 0 ? "negative" : "positive");
+      // Warm is for a change that is a rise, and for an amount that is below zero.
+      cell.classList.add("bar", (column.signed ? number > 0 : number < 0) ? "warm" : "cool");
       cell.style.setProperty("--share", Math.abs(number) / column.fullBar);
     } else if (number === 0 || number === null) {
       cell.classList.add("nothing");
