@@ -206,7 +206,7 @@ def _largest_change(parts: Table, operators: Table) -> str | None:
         first = {
             "name": "device idle time",
             "delta_us": idle["delta_us"],
-            "cause": "the host's part",
+            "cause": "see_host_time",
         }
     if not first["delta_us"]:
         return None

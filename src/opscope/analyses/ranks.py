@@ -178,7 +178,7 @@ def _collectives_table(matching: Matching) -> Table:
     for channel, traffic in matching.traffic.items():
         if not traffic.calls:
             continue
-        rate = 1e9 * traffic.size / traffic.sized_transfer if traffic.sized_transfer else None
+        rate = 1e9 * traffic.timed_size / traffic.sized_transfer if traffic.sized_transfer else None
         factor = bus_factor(channel.operation, channel.size)
         rows.append(
             {

@@ -57,7 +57,7 @@ SHARE = Column(
     "share_percent",
     "Share",
     Unit.PERCENT,
-    "Its share of the change in the recorded step, stalls aside; null where the changes cancel out.",
+    "Its share of the change in the recorded step, stalls aside; null where changes cancel.",
     drop_order=2,
 )
 CAUSE = Column("cause", "Cause", Unit.TEXT, "Why it changed, such as `more_calls`.")

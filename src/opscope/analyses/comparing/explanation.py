@@ -123,7 +123,8 @@ class Explanation:
                 notes.append(
                     f"On the {name} side, {counted(count, 'call')} took far longer than in other "
                     f"steps, at worst {run.trace.names[run.trace.host.name[row]]} by "
-                    f"{spell_time(microseconds(run.stalled[row]))}. No operator is charged with that."
+                    f"{spell_time(microseconds(run.stalled[row]))}. "
+                    "No operator is charged with that."
                 )
         return notes
 

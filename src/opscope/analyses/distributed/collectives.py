@@ -67,6 +67,8 @@ class Collectives:
     #: The whole buffer that bandwidth is reckoned from, or -1.
     size: Integers
     selected: Mask
+    #: False where recording stopped first, so that the duration says nothing of waiting.
+    finished: Mask
     #: Whether the job shows signs of groups other than the whole world.
     has_subgroups: bool
 
@@ -101,16 +103,22 @@ def find_collectives(trace: Trace, step_starts: Integers, step_ends: Integers) -
     channels = list(dict.fromkeys(channel for channel, _ in described))
     step = np.searchsorted(step_starts, issued, "right") - 1
     step[issued >= lookup(step_ends, step, 0)] = -1
-    order = np.lexsort((both("start"), issued))
+    start, duration = both("start"), both("duration")
+    finished = np.ones(len(start), bool)
+    if len(step_ends) and any(notice.code == "unfinished_ranges" for notice in trace.warnings):
+        finished = ~from_host | (start + duration < trace.windows[-1][1])
+        duration = np.where(finished, duration, (step_ends[-1] - start).clip(0, duration))
+    order = np.lexsort((start, issued))
     number = number[order]
     return Collectives(
         channels=channels,
         channel=np.array([channels.index(channel) for channel, _ in described], np.int32)[number],
         step=step[order].astype(np.int32),
-        start=both("start")[order],
-        duration=both("duration")[order],
+        start=start[order],
+        duration=duration[order],
         size=np.array([size for _, size in described], np.int64)[number],
         selected=both("selected")[order],
+        finished=finished[order],
         has_subgroups=has_subgroups,
     )
 

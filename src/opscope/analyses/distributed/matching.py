@@ -45,6 +45,8 @@ class Traffic:
     matched: int = 0
     sized_calls: int = 0
     size: float = 0.0
+    #: The bytes and the time of those for which both are known.
+    timed_size: float = 0.0
     sized_transfer: int = 0
 
 
@@ -96,7 +98,9 @@ class Matching:
             self.late[run.rank][run.window][run.rows] = lateness[place]
         counted = selected.any(axis=0) & shared
         traffic.matched += int(counted.sum())
-        traffic.wait += float((wait.clip(0).sum(axis=0) / present.sum(axis=0))[counted].sum())
+        traffic.wait += float(
+            (wait.clip(0).sum(axis=0) / present.sum(axis=0).clip(1))[counted].sum()
+        )
         if channel.operation.startswith(("all_", "reduce_", "barrier")) and present.all():
             self._together[tuple(run.rank for run in runs)].append(np.stack([ends, duration]))
 
@@ -157,7 +161,8 @@ def _columns(
     selected = np.zeros((len(runs), count), bool)
     for line, (run, offset) in enumerate(zip(runs, offsets, strict=True)):
         place = line, slice(offset, offset + len(run.rows))
-        ends[place], duration[place] = run.ends, run.table.duration[run.rows]
+        ends[place] = run.ends
+        duration[place] = np.where(run.table.finished[run.rows], run.table.duration[run.rows], -1)
         size[place], selected[place] = run.table.size[run.rows], run.table.selected[run.rows]
     return ends, duration, size, selected
 
@@ -165,10 +170,14 @@ def _columns(
 def _count(traffic: Traffic, duration: Integers, size: Integers, selected: Mask) -> None:
     counted = selected.any(axis=0)
     transfer = np.where(duration >= 0, duration, duration.max()).min(axis=0)
+    timed = (duration >= 0).any(axis=0)
+    transfer *= timed
     sized = counted & (size >= 0).any(axis=0)
     traffic.calls += int(counted.sum())
     traffic.transfer += int(transfer[counted].sum())
     traffic.sized_calls += int(sized.sum())
     # The ranks of an all-to-all can each send a different amount.
-    traffic.size += float((size.clip(0).sum(axis=0)[sized] / (size >= 0).sum(axis=0)[sized]).sum())
+    mean_size = size.clip(0).sum(axis=0) / (size >= 0).sum(axis=0).clip(1)
+    traffic.size += float(mean_size[sized].sum())
+    traffic.timed_size += float(mean_size[sized & timed].sum())
     traffic.sized_transfer += int(transfer[sized].sum())

@@ -20,7 +20,9 @@ LEAST_LATENESS = 0.05
 _CERTAIN_LATENESS = 0.02
 # With too few steps for an interval, every one must show this much.
 _PLAIN_LATENESS = 0.1
-_CONFIDENCE = 0.9
+# Lateness that no noise explains, if every step after the first shows it.
+_GROSS_LATENESS = 1 / 3
+_TYPICAL_CONFIDENCE, _MEAN_CONFIDENCE = 0.9, 0.98
 # Among more peers than this, a rank's own wait hardly moves their median.
 _MANY_PEERS = 64
 
@@ -145,9 +147,13 @@ def _is_regular(shares: Floats) -> bool:
     if max(shares.mean(), np.median(shares)) < LEAST_LATENESS:
         return False
     # Profilers start at different moments, which makes one rank look late in the first step.
-    estimates = typical(shares), typical(shares[1:], trimmed=False)
-    return any(
+    later = shares[1:]
+    margins = (
+        (usual := typical(shares), usual.margin(_TYPICAL_CONFIDENCE)),
+        (mean := typical(later, trimmed=False), mean.margin(_MEAN_CONFIDENCE)),
+    )
+    return bool(later.min() >= _GROSS_LATENESS) or any(
         estimate.value >= LEAST_LATENESS and estimate.value - margin > _CERTAIN_LATENESS
-        for estimate in estimates
-        if (margin := estimate.margin(_CONFIDENCE)) is not None
+        for estimate, margin in margins
+        if margin is not None
     )

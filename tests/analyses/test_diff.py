@@ -1,0 +1,207 @@
+import pytest
+
+import opscope
+from tests.support.runs import host_trace, run_folder, tensors
+from tests.support.traces import TraceBuilder, by_name, codes
+
+MM = ("aten::mm", 100, tensors([8, 4], [4, 4]))
+RELU = ("aten::relu", 20, tensors([8, 4]))
+
+
+@pytest.fixture
+def compare(tmp_path):
+    def compare(base, new, **options):
+        paths = base.write(tmp_path / "base.json"), new.write(tmp_path / "new.json")
+        return opscope.diff(*paths, **options)
+
+    return compare
+
+
+def parts(report):
+    return {row["kind"]: row["delta_us"] for row in report.tables["parts"].rows}
+
+
+def device_trace(kernel, time, *, chosen="aten::cudnn_convolution", step=1000, **header):
+    builder = TraceBuilder(**header)
+    for number in range(4):
+        at = number * step
+        builder.step(number, at, step).op("aten::conv2d", at + 10, 50).op(chosen, at + 20, 30)
+        builder.kernel(kernel, at + 100, time, launched=at + 25)
+    return builder
+
+
+@pytest.mark.parametrize(
+    ("new", "name", "cause", "delta"),
+    [
+        ([MM, MM, RELU], "aten::mm", "more_calls", 100),
+        ([("aten::mm", 180, tensors([16, 4], [4, 4])), RELU], "aten::mm", "other_shapes", 80),
+        (
+            [("aten::mm", 40, tensors([8, 4], [4, 4], dtype="c10::Half")), RELU],
+            *("aten::mm", "other_dtypes", -60),
+        ),
+        ([("aten::mm", 150, MM[2]), RELU], "aten::mm", "slower_per_call", 50),
+        ([("aten::mm", 150), ("aten::relu", 20)], "aten::mm", "slower_per_call", 50),
+        ([("aten::mm", 70, MM[2]), RELU], "aten::mm", "faster_per_call", -30),
+        ([MM, RELU, ("aten::sort", 60)], "aten::sort", "new", 60),
+        ([MM], "aten::relu", "gone", -20),
+    ],
+)
+def test_the_change_is_named_with_its_cause_per_step(compare, new, name, cause, delta):
+    report = compare(host_trace([MM, RELU], steps=4), host_trace(new, steps=9))
+    first, *others = report.tables["ops"].rows
+    assert (first["name"], first["cause"], first["delta_us"]) == (name, cause, delta)
+    assert first["share_percent"] == pytest.approx(100)
+    assert {row["cause"] for row in others} == {"unchanged"}
+    assert report.totals["ratio"] == pytest.approx((130 + delta) / 130)
+    assert report.totals["verdict"] == ("slower" if delta > 0 else "faster")
+    assert sum(parts(report).values()) == pytest.approx(report.totals["delta_us"])
+
+
+def test_time_between_operators_is_a_cause_of_its_own(compare):
+    report = compare(host_trace([MM]), host_trace([MM], python=60))
+    assert report.tables["ops"].rows[0]["cause"] == "outside_operators"
+    assert parts(report) == {"operators": 0, "outside_operators": 50}
+
+
+def test_a_stall_is_shown_and_does_not_outrank_the_real_change(compare):
+    stalled = host_trace(lambda step: [MM, MM, ("aten::relu", 2420 if step == 3 else 20, RELU[2])])
+    report = compare(host_trace([MM, RELU]), stalled)
+    assert report.tables["ops"].rows[0]["name"] == "aten::mm"
+    assert parts(report)["stalls"] == 400
+    assert sum(parts(report).values()) == pytest.approx(100)
+    assert any("aten::relu by 2.40 ms" in note for note in report.notes)
+
+
+def test_a_cost_paid_every_tenth_step_is_not_called_unchanged(compare):
+    periodic = host_trace(lambda step: [MM, *[("save", 400)] * (step % 10 == 5)], steps=200)
+    report = compare(host_trace([MM], steps=200), periodic)
+    assert report.totals["verdict"] == "slower"
+    assert report.totals["ratio"] == pytest.approx(150 / 110)
+    assert "uneven_steps" in codes(report)
+
+
+def test_a_slow_first_step_is_left_out_of_verdict_and_explanation(compare):
+    cold = host_trace(lambda step: [MM, *[("compile", 9000)] * (step == 0)], steps=4)
+    report = compare(host_trace([MM]), cold)
+    assert (report.totals["verdict"], report.totals["new_steps"]) == ("unchanged", 3)
+    assert "compile" not in by_name(report)
+
+
+def test_unprofiled_steps_are_judged_only_where_both_runs_have_them(tmp_path):
+    trace = host_trace([MM])
+    base = run_folder(tmp_path / "base", trace, unprofiled=[50] * 5, warmup=[900] * 9)
+    new = run_folder(tmp_path / "new", trace, unprofiled=[75] * 8)
+    short = run_folder(tmp_path / "short", trace, unprofiled=[75])
+    report = opscope.diff(base, new)
+    assert (report.totals["timing"], report.totals["ratio"]) == ("unprofiled", 1.5)
+    assert parts(report)["profiler_and_noise"] == 25
+    assert "run_noise_unmeasured" in codes(report)
+    assert opscope.diff(base, short).totals["timing"] == "recorded"
+    assert opscope.diff(base, new, narrow={"steps": [1, 2, 3]}).totals["timing"] == "recorded"
+
+
+def test_runs_without_traces_still_get_a_verdict(tmp_path):
+    for side, time in (("base", 100), ("new", 130)):
+        for run in range(3):
+            run_folder(tmp_path / side / str(run), None, unprofiled=[time + run] * 5)
+    report = opscope.diff(tmp_path / "base", tmp_path / "new")
+    assert (report.totals["verdict"], report.totals["sample"]) == ("slower", "run")
+    assert [row["step_us"] for row in report.tables["runs"].rows] == [100, 101, 102, 130, 131, 132]
+    assert codes(report) == []
+    with pytest.raises(opscope.OpscopeError, match="no steps are alike"):
+        opscope.diff(tmp_path / "base", host_trace([MM]).write(tmp_path / "trace.json"))
+
+
+def test_a_run_given_twice_is_refused(tmp_path):
+    trace = host_trace([MM]).write(tmp_path / "trace.json")
+    with pytest.raises(opscope.OpscopeError, match="given twice"):
+        opscope.diff([trace, trace], trace)
+    assert "same_recording" in codes(opscope.diff(trace, opscope.load(trace)))
+
+
+def test_what_else_differs_is_listed(tmp_path):
+    larger = host_trace([("aten::mm", 100, tensors([16, 4], [4, 4]))]).memory(5, 64)
+    base = run_folder(tmp_path / "a", host_trace([MM]), torch_version="2.9", device_name="Xeon")
+    new = run_folder(tmp_path / "b", larger, torch_version="2.13", device_name="M4", world_size=2)
+    report = opscope.diff(base, new)
+    assert {row["kind"]: (row["base"], row["new"]) for row in report.table("differences").rows} == {
+        "hardware": ("Xeon", "M4"),
+        "torch_version": ("2.9", "2.13"),
+        "world_size": ("1", "2"),
+        "batch_shape": ("[8, 4]", "[16, 4]"),
+        "profiler_options": ("shapes", "shapes, memory"),
+    }
+    assert next(iter(report.tables)) == "differences"
+    assert {"setups_differ", "profiler_options_differ"} <= set(codes(report))
+
+
+def test_another_kernel_is_found_and_idle_time_makes_up_the_rest(compare):
+    report = compare(device_trace("fft", 300), device_trace("winograd", 500, step=1100))
+    [row] = report.tables["ops"].rows
+    assert (row["cause"], row["detail"], row["delta_us"]) == (
+        "other_kernel",
+        "fft to winograd",
+        200,
+    )
+    assert parts(report) == {"operators": 200, "idle": -100}
+    kernels = [(row["name"], row["cause"]) for row in report.tables["kernels"].rows]
+    assert kernels == [("winograd", "other_kernel"), ("fft", "other_kernel")]
+
+
+def test_a_backends_own_operator_counts_towards_the_one_that_chose_it(compare):
+    cpu = TraceBuilder()
+    for step in range(4):
+        at = step * 3000
+        cpu.step(step, at, 3000).op("aten::conv2d", at, 2000)
+        cpu.op("aten::mkldnn_convolution", at + 10, 1900)
+    rows = by_name(compare(cpu, device_trace("fft", 300)))
+    assert set(rows) == {"aten::conv2d", "ProfilerStep*"}
+    row = rows["aten::conv2d"]
+    assert (row["base_us"], row["new_us"], row["cause"]) == (2000, 300, "other_kernel")
+
+
+def test_work_on_two_streams_counts_once_in_the_parts(compare):
+    both = device_trace("fft", 300)
+    for step in range(4):
+        both.kernel("side", step * 1000 + 300, 200, launched=step * 1000 + 30, stream=8)
+    assert parts(compare(device_trace("fft", 300), both)) == {
+        "operators": 200,
+        "idle": -100,
+        "overlap": -100,
+    }
+
+
+def test_a_device_that_runs_far_behind_the_host_is_warned_of(compare):
+    behind = device_trace("fft", 300).kernel("long", 3500, 9000, launched=3030)
+    assert "device_behind_host" in codes(compare(device_trace("fft", 300), behind))
+
+
+def test_a_filter_narrows_the_explanation_and_leaves_a_remainder(compare):
+    report = compare(host_trace([MM, RELU]), host_trace([MM, MM]), narrow={"name": "relu"})
+    assert list(by_name(report)) == ["aten::relu"]
+    assert parts(report) == {"operators": -20, "remainder": 100}
+
+
+def test_traces_without_steps_are_inconclusive_with_their_figures(compare):
+    report = compare(TraceBuilder().op("aten::mm", 0, 100), TraceBuilder().op("aten::mm", 0, 300))
+    assert (report.totals["verdict"], report.totals["ratio"]) == ("inconclusive", 3)
+    assert by_name(report)["aten::mm"]["delta_us"] == 200
+
+
+def test_two_vendors_compare_operator_by_operator(corpus):
+    paths = corpus / "cuda-h100-bert-small.json.gz", corpus / "rocm-mi300-bert-small.json.gz"
+    report = opscope.diff(*paths)
+    base, new = (by_name(opscope.ops(opscope.load(path))) for path in paths)
+    rows = by_name(report)
+    for name in ("aten::addmm", "aten::gelu", "aten::native_layer_norm"):
+        expected = new[name]["self_device_us"] - base[name]["self_device_us"]
+        assert rows[name]["delta_us"] == pytest.approx(expected)
+    assert not {row["cause"] for row in rows.values()} & {"new", "gone"}
+    assert sum(row["delta_us"] for row in rows.values()) == pytest.approx(
+        parts(report)["operators"]
+    )
+    assert report.totals["verdict"] == "inconclusive"
+    hardware = report.tables["differences"].rows[0]
+    assert "H100" in hardware["base"]
+    assert "MI300" in hardware["new"]
+    assert {"modules", "memory", "idle", "host_ops"} <= set(report.tables)

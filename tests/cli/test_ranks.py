@@ -1,0 +1,88 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+import opscope as api
+from opscope.cli.main import main
+from tests.support.commands import opscope_json
+from tests.support.runs import job, slow_rank, write_job
+
+# Sleeping makes the two ranks level however busy the machine is.
+WORKER = """
+import sys, time, torch, torch.distributed as dist
+from torch.profiler import profile, record_function, schedule
+rank, folder = int(sys.argv[1]), sys.argv[2]
+dist.init_process_group("gloo", init_method=f"file://{folder}/meet", rank=rank, world_size=2)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64))
+for name, extra in (("balanced", 0), ("slowed", 0.1)):
+    save = lambda profiler: profiler.export_chrome_trace(f"{folder}/{name}/{rank}.json")
+    plan = schedule(wait=0, warmup=2, active=6, repeat=1)
+    with profile(schedule=plan, on_trace_ready=save, record_shapes=True) as profiler:
+        for _ in range(8):
+            with record_function("load"):
+                time.sleep(0.1 + extra * rank)
+            model(torch.ones(8, 64)).sum().backward()
+            profiler.step()
+dist.destroy_process_group()
+"""
+
+
+@pytest.fixture(scope="module")
+def gloo(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gloo")
+    for name in ("balanced", "slowed"):
+        (folder / name).mkdir()
+    loopback = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    workers = [
+        subprocess.Popen([sys.executable, "-c", WORKER, rank, str(folder)], env=loopback)
+        for rank in "01"
+    ]
+    try:
+        assert [worker.wait(200) for worker in workers] == [0, 0]
+    finally:
+        for worker in workers:
+            worker.kill()
+    return folder
+
+
+def test_a_real_slowed_rank_is_named_with_what_it_did(gloo):
+    report = opscope_json("ranks", gloo / "slowed", "--jobs", 2)
+    assert report["totals"]["straggler"] == 1
+    assert report["totals"]["late_per_step_us"] == pytest.approx(100_000, rel=0.3)
+    assert report["tables"]["straggler"][0]["name"] == "load"
+    [collective] = report["tables"]["collectives"]
+    assert (collective["name"], collective["calls"]) == ("all_reduce", 6)
+    assert collective["size_bytes"] == 6 * (64 * 64 + 64) * 4
+    assert report == api.ranks(gloo / "slowed").to_dict()
+
+
+def test_a_real_balanced_job_has_no_straggler(gloo):
+    report = api.ranks(gloo / "balanced")
+    assert report.totals["straggler"] is None
+    assert None not in report.tables["ranks"].values["wait_us"]
+
+
+def test_shifting_a_real_ranks_clock_changes_nothing(gloo, tmp_path):
+    document = json.loads((gloo / "slowed" / "1.json").read_text())
+    document["baseTimeNanoseconds"] -= 3600 * 10**9
+    (tmp_path / "1.json").write_text(json.dumps(document))
+    shifted = api.ranks([gloo / "slowed" / "0.json", tmp_path / "1.json"]).to_dict()
+    expected = api.ranks(gloo / "slowed").to_dict()
+    assert (shifted["totals"], shifted["tables"]) == (expected["totals"], expected["tables"])
+
+
+@pytest.mark.parametrize("format", ["text", "markdown", "rst", "html"])
+def test_every_format_names_the_straggler(tmp_path, capsys, format):
+    write_job(tmp_path, job(slow_rank(2)))
+    assert main(["ranks", str(tmp_path), "--jobs", "1", "--step", "1-4", "--format", format]) == 0
+    assert "The others wait for rank 2" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("address", ["", " ", ":8786", "tcp://", "inproc://a:1", "absent.json"])
+def test_what_is_no_schedulers_address_never_reaches_dask(monkeypatch, capsys, address):
+    monkeypatch.setitem(sys.modules, "distributed", None)
+    assert main(["ranks", "folder", "--cluster", address]) == 2
+    assert "scheduler" in capsys.readouterr().err
