@@ -52,10 +52,24 @@ def test_a_real_larger_batch_is_other_shapes_and_more_memory(runs):
     assert tables["memory"][0]["delta_bytes"] >= 768 * 256 * 4
 
 
+@pytest.mark.gpu
+def test_a_run_on_the_cpu_and_on_an_accelerator_match_by_operator(tmp_path):
+    import torch
+
+    (tmp_path / "train.py").write_text(SCRIPT)
+    for device in ("cpu", torch.accelerator.current_accelerator().type):
+        options = "--default-device", device, "--out", tmp_path / device
+        assert opscope("run", *options, tmp_path / "train.py", 2, 1024).returncode == 0
+    report = opscope_json("diff", tmp_path / "cpu", tmp_path / device)
+    [addmm] = [row for row in report["tables"]["ops"] if row["name"] == "aten::addmm"]
+    assert addmm["base_calls"] == addmm["new_calls"] == 2
+    assert "hardware" in report["totals"]["also_differs"]
+
+
 @pytest.fixture
 def trace(tmp_path):
     def trace(name, time, steps=6):
-        builder = host_trace([("aten::mm", time)], steps=steps, python=0)
+        builder = host_trace([("aten::mm", time - 10)], steps=steps, python=10)
         return str(builder.write(tmp_path / f"{name}.json"))
 
     return trace

@@ -142,7 +142,7 @@ def _of_runs(title: str, base: list[Run], new: list[Run]) -> Report:
         tables += [parts, operators, *more]
         notes += [*explanation.stall_notes(), *more_notes]
         charts.insert(0, Chart("bars", operators.title, operators.head(15), "name", ["delta_us"]))
-        largest = _largest_change(parts, operators)
+        largest = _largest_change({table.name: table for table in tables})
     return Report(
         title,
         totals={
@@ -198,22 +198,31 @@ def _what_was_judged(times: list[list[list[int]]], timing: str) -> str:
     return f"The verdict rests on the base's {before} and the new side's {after}{caveat}."
 
 
-def _largest_change(parts: Table, operators: Table) -> str | None:
-    first: dict[str, Any] = next(iter(operators.head(1).rows), {"delta_us": 0})
-    idle = next((row for row in parts.rows if row["kind"] == "idle"), None)
-    on_both_sides = idle and idle["base_us"] and idle["new_us"]
-    if idle and on_both_sides and abs(idle["delta_us"]) > abs(first["delta_us"]):
-        first = {
-            "name": "device idle time",
-            "delta_us": idle["delta_us"],
-            "cause": "see_host_time",
-        }
-    if not first["delta_us"]:
+def _largest_change(tables: Mapping[str, Table]) -> str | None:
+    """Where both devices mostly wait, it is the host's time that matters."""
+    operator = _first_change(tables["ops"])
+    if "host_ops" in tables:
+        idle = next((row["delta_us"] for row in tables["parts"].rows if row["kind"] == "idle"), 0)
+        if abs(idle) > max(map(abs, tables["ops"].values["delta_us"]), default=0):
+            on_host = _first_change(tables["host_ops"])
+            return f"device idle time, {_signed(idle)} a step" + (
+                f"; on the host, {on_host}" if on_host else ""
+            )
+    return operator
+
+
+def _first_change(table: Table) -> str | None:
+    first = next(iter(table.head(1).rows), None)
+    if first is None or not first["delta_us"]:
         return None
-    change = ("+" if first["delta_us"] > 0 else "") + spell_time(first["delta_us"])
     in_speed = first["cause"] in ("slower_per_call", "faster_per_call", "outside_operators")
     doubt = ", within noise" if in_speed and first["beyond_noise"] is False else ""
-    return f"{first['name']}, {change} a step ({first['cause'].replace('_', ' ')}{doubt})"
+    cause = first["cause"].replace("_", " ")
+    return f"{first['name']}, {_signed(first['delta_us'])} a step ({cause}{doubt})"
+
+
+def _signed(us: float) -> str:
+    return ("+" if us > 0 else "") + spell_time(us)
 
 
 def _runs_table(base: list[Run], new: list[Run], times: list[list[list[int]]]) -> Table:
