@@ -1,5 +1,6 @@
 """The three public functions, and the torch operators behind them."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -106,29 +107,15 @@ def pruned_hashmap_insert(
     )
 
 
-# The fast back ends report only that something is wrong, by giving None. Plain torch then goes
-# over the same input and raises, so that each fault has one wording.
-def _unexplained() -> OpscopeError:
-    return OpscopeError("An input changed during the call. Is another thread writing to it?")
-
-
-def _array_lookup(*tensors: Tensor, backend: str | None = None) -> Tensor:
+def _lookup(function: str, table_name: str, *tensors: Tensor, backend: str | None = None) -> Tensor:
     indices, offsets, table, table_offsets = tensors
-    check_arguments(indices, offsets, table, table_offsets, "index_remappings")
-    rows = choose_backend(indices.device, backend).array_lookup(*tensors)
+    check_arguments(indices, offsets, table, table_offsets, table_name)
+    rows: Tensor | None = getattr(choose_backend(indices.device, backend), function)(*tensors)
     if rows is None:
-        torch_backend.array_lookup(*tensors)
-        raise _unexplained()
-    return rows
-
-
-def _hashmap_lookup(*tensors: Tensor, backend: str | None = None) -> Tensor:
-    indices, offsets, table, table_offsets = tensors
-    check_arguments(indices, offsets, table, table_offsets, "hash_table")
-    rows = choose_backend(indices.device, backend).hashmap_lookup(*tensors)
-    if rows is None:
-        torch_backend.hashmap_lookup(*tensors)
-        raise _unexplained()
+        # The fast back ends report only that something is wrong. Plain torch goes over the same
+        # input and raises, so that each fault has one wording.
+        getattr(torch_backend, function)(*tensors)
+        raise OpscopeError("An input changed during the call. Is another thread writing to it?")
     return rows
 
 
@@ -173,14 +160,14 @@ _register(
     "pruned_array_lookup",
     "Tensor indices, Tensor offsets, Tensor index_remappings, Tensor index_remappings_offsets",
     "Tensor",
-    _array_lookup,
+    partial(_lookup, "array_lookup", "index_remappings"),
     _fake_lookup,
 )
 _register(
     "pruned_hashmap_lookup",
     "Tensor indices, Tensor offsets, Tensor hash_table, Tensor hash_table_offsets",
     "Tensor",
-    _hashmap_lookup,
+    partial(_lookup, "hashmap_lookup", "hash_table"),
     _fake_lookup,
 )
 _register(
