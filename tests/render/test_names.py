@@ -31,6 +31,8 @@ def elementwise(functor):
         ("void lib::norm_backward<float, 128, true>(" + "float*, " * 20 + "int)", "norm_backward"),
         ("_ZN3lib10rope_cacheIDF16bLi256ELb0EEEvPT_" + "S1_" * 30, "rope_cache"),
         ("_ZN2ck8conv_fwdINS_4GemmINS_6LayoutE" + "Li8E" * 30 + "EEv", "conv_fwd"),
+        ("torchvision::_deform_conv2d_backward", "_deform_conv2d_backward"),
+        ("enumerate(DataLoader)#_MultiProcessingDataLoaderIter.__next__", "(DataLoader)"),
         ("autograd::engine::evaluate_function: ConvolutionBackward0", "ConvolutionBackward0"),
         ("model." + "blocks.0." * 12 + "attention.query", "attention.query"),
     ],

@@ -1,6 +1,7 @@
 """What a trace recorded, and what was repaired or is missing."""
 
 from pathlib import PurePath
+from typing import Any
 
 import numpy as np
 
@@ -25,7 +26,7 @@ EVENTS = Column("events", "Events", Unit.COUNT, "How many, before any narrowing.
 def health(trace: Trace) -> Report:
     """The trace's warnings, and a count of each kind of event in it."""
     host, device = trace.host, trace.device
-    counts = {
+    counts: dict[str, Any] = {
         "Steps": np.count_nonzero(host.kind == Kind.STEP),
         "Operators": np.count_nonzero(host.kind == Kind.OPERATOR),
         "Operators with shapes": np.count_nonzero(host.inputs[host.kind == Kind.OPERATOR]),
@@ -38,7 +39,7 @@ def health(trace: Trace) -> Report:
         "Memory records": len(trace.memory),
     }
     whole, linked = int(device.duration.sum()), int(device.duration[device.owner >= 0].sum())
-    values = {CONTENT.key: list(counts), EVENTS.key: list(map(int, counts.values()))}
+    rows = [{CONTENT.key: kind, EVENTS.key: int(count)} for kind, count in counts.items()]
     clean = [] if trace.warnings else ["Nothing had to be repaired or left out."]
     return Report(
         f"Health of {trace.source}",
@@ -48,7 +49,7 @@ def health(trace: Trace) -> Report:
             RECORDED: microseconds(sum(end - start for start, end in trace.windows)),
             LINKED: 100 * linked / whole if whole else None,
         },
-        tables=[Table("contents", "What was recorded", [CONTENT, EVENTS], values)],
+        tables=[Table.from_rows("contents", "What was recorded", [CONTENT, EVENTS], rows)],
         warnings=trace.warnings,
         notes=[*clean, *trace.notes],
     )

@@ -24,7 +24,7 @@ from opscope.model.report import Chart, Report, Table
 from opscope.model.trace import Trace
 from opscope.model.units import counted
 
-_RUN = "opscope run {}--html report.html train.py"
+_RUN = "opscope run {}--html train.py"
 _SOURCE_COLUMNS = (by_line.TEXT, memory_columns.TEXT)
 # The warnings by which an analysis says that it had nothing to work on, and what records it.
 _REMEDIES = {
@@ -172,7 +172,7 @@ def _ranks(trace: Trace, ranks: Report | None) -> Section:
         why = f"This is one of {trace.world_size} ranks. To compare them, name their folder:"
         return Section("ranks", "Ranks", missing=why, remedy="opscope report FOLDER -o report.html")
     why = "This trace is of one process. To record every rank of a distributed job:"
-    remedy = "opscope run --html report.html -- torchrun --nproc-per-node 2 train.py"
+    remedy = "opscope run --html -- torchrun --nproc-per-node 2 train.py"
     return Section("ranks", "Ranks", missing=why, remedy=remedy)
 
 

@@ -42,8 +42,10 @@ def execute(args: argparse.Namespace) -> int:
 
     ranks = _ranks(args.trace, filters(args), cache=not args.no_cache)
     page = report(trace, ranks=ranks, source=not args.no_source, **peak_arguments(args))
-    _write(page.render(), args.output)
+    write_file(args.output, page.render())
     print_warnings(page.warnings)
+    if args.output.is_file():
+        print(f"opscope: wrote {visible(str(args.output))}; open it in a browser", file=sys.stderr)
     return 0
 
 
@@ -53,7 +55,7 @@ def write_page(folder: Path, output: Path, *, source: bool = True) -> None:
     from opscope.readers.load import load
 
     page = report(load(folder, cache=False), ranks=_ranks([folder], {}, cache=False), source=source)
-    _write(page.render(), output)
+    write_file(output, page.render())
 
 
 def _ranks(paths: Sequence[str | Path], narrow: Mapping[str, Any], *, cache: bool) -> Report | None:
@@ -66,9 +68,3 @@ def _ranks(paths: Sequence[str | Path], narrow: Mapping[str, Any], *, cache: boo
     from opscope.analyses.ranks import ranks
 
     return ranks(paths, narrow=narrow, cache=cache)
-
-
-def _write(html: str, output: Path) -> None:
-    write_file(output, html + "\n")
-    if output.is_file():
-        print(f"opscope: wrote {visible(str(output))}; open it in a browser", file=sys.stderr)

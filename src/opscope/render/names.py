@@ -88,7 +88,10 @@ def _shorter_forms(name: str, width: int) -> Iterator[str]:
         yield f"{match[1]}: {match[2]}"
         yield f"{ELLIPSIS}: {re.sub(r'[a-z_]+::', '', match[2])}"
         return
-    elif not re.match(r"void |[\w:]+[<(]", name):
+    elif match := re.fullmatch(r"(?:\w+::)+(\w+)", name):
+        yield ELLIPSIS + match[1]
+        return
+    elif not re.match(r"void |[\w:]+(<|\(.*\)$)", name):
         return
     name = _without_signatures(name)
     yield name

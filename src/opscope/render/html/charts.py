@@ -15,6 +15,7 @@ _MOST_TEXTS = 8
 _MOST_CATEGORY_TICKS = 40
 _LONGEST_LABEL = 44
 _HEIGHT = 300
+_QUANTITIES = {Unit.MICROSECONDS: "Time", Unit.BYTES: "Size"}
 _AXIS_UNITS: dict[Unit, list[tuple[float, str]]] = {
     Unit.MICROSECONDS: [(1, "us"), (1e3, "ms"), (1e6, "s")],
     Unit.BYTES: [(1, "B"), (2**10, "KiB"), (2**20, "MiB"), (2**30, "GiB")],
@@ -79,7 +80,7 @@ class _Plot:
         self.series = [series for series in self._all_series() if series.rows]
         first = self.columns[chart.y[0]]
         self.y_axis = _Axis(
-            first.title if len(chart.y) == 1 else "",
+            first.title if len(chart.y) == 1 else _QUANTITIES.get(first.unit, ""),
             first.unit,
             [value for key in chart.y for value in self.values[key]],
         )
@@ -137,7 +138,7 @@ class _Plot:
         along, across = "yx" if lying else "xy"
         every = self._categories()
         labels = dict(list(every.items())[: _MOST_BARS if lying else None])
-        data = []
+        data: list[Figure] = []
         for whole in self.series:
             rows = [row for row in whole.rows if self._spelled(self.x.key, row) in labels]
             series = whole._replace(rows=rows)
@@ -166,7 +167,8 @@ class _Plot:
             if min(ends) < 0:
                 # Room for the text at the end of a bar that points left.
                 layout["xaxis"]["range"] = [min(ends) - (max(ends) - min(ends)) / 6, max(ends)]
-            layout["height"] = 110 + max(28, 20 * len(self.series)) * len(labels)
+            needed = 110 + max(28, 20 * len(self.series)) * len(labels)
+            layout["height"] = needed if len(labels) < 3 else max(needed, _HEIGHT)
         elif len(labels) < 4:
             layout["xaxis"]["range"] = [len(labels) / 2 - 2.5, len(labels) / 2 + 1.5]
         note = f"The first {len(labels)} of {len(every):,}." if labels != every else None
@@ -252,4 +254,6 @@ def _logarithmic(data: list[Figure], axis: str) -> Figure:
     """With room around the values, so that a few alike do not look far apart."""
     powers = [math.log10(value) for trace in data for value in trace[axis] if value > 0] or [0]
     ends = [min(powers) - 0.4, max(powers) + 0.4]
-    return {"type": "log", "range": ends, "minorloglabels": "complete"}
+    # D2 is plotly's word for ticks at 1, 2 and 5.
+    step = "D2" if ends[1] - ends[0] < 4 else 1
+    return {"type": "log", "range": ends, "dtick": step, "minorloglabels": "complete"}

@@ -44,7 +44,7 @@ def _column_data(view: TableView, column: Column) -> dict[str, Any]:
         "style": column.unit.value if column.unit in TEXT_UNITS else "figure",
         "cells": cells,
         "signed": column.signed,
-        "essential": not column.drop_order,
+        "essential": column.drop_order <= 1,
     }
     values = view.values(column)
     # Shapes and stacks are lists, and have short forms. Source text is wrapped instead.
