@@ -96,6 +96,16 @@ def test_a_sync_is_blamed_for_several_gaps_but_never_for_data(tmp_path):
     }
 
 
+def test_a_gap_is_given_to_the_code_that_ran_in_it(tmp_path):
+    builder = first_kernel().frame("train.py(10): make_batch", 100, 400)
+    builder.label("prepare", 100, 400).frame("train.py(30): forward", 500, 30)
+    rows = opscope.idle(then_launch(builder, 500).load(tmp_path)).tables["host_code"].rows
+    assert [(row["cause"], row["label"], row["file"], row["line"]) for row in rows[:2]] == [
+        ("python", "prepare", "train.py", 10),
+        ("launch_bound", None, "train.py", 30),
+    ]
+
+
 def test_a_loader_on_another_thread_is_not_what_the_device_waits_for(tmp_path):
     builder = first_kernel().step(0, 0, 600).label(LOADER, 0, 600, tid=8)
     assert "data_loading" not in causes(then_launch(builder, 500).load(tmp_path))

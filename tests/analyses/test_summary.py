@@ -101,3 +101,23 @@ def test_it_fits_one_screen(tmp_path):
     assert max(map(len, lines)) <= 80
     assert "looks healthy" in done.stdout
     assert "aten::mm" in done.stdout
+
+
+@pytest.mark.gpu
+def test_a_real_device(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text(
+        "import torch\n"
+        "device = torch.accelerator.current_accelerator()\n"
+        "layers = [torch.nn.Linear(8, 8) for _ in range(100)]\n"
+        "model = torch.nn.Sequential(*layers).to(device)\n"
+        "for _ in range(12):\n"
+        "    model(torch.ones(4, 8, device=device)).sum().backward()\n"
+    )
+    assert command("run", "--out", tmp_path / "run", script).returncode == 0
+    trace = opscope.load(tmp_path / "run")
+    if not trace.has_device_time:
+        pytest.skip("torch's profiler does not trace this device")
+    assert opscope.summary(trace).findings[0].code == "tiny_kernels"
+    assert opscope.idle(trace).tables["causes"].rows[0]["cause"] == "launch_bound"
+    assert opscope.flops(trace).tables["flops"].rows[0]["device"] != "cpu"

@@ -58,7 +58,8 @@ def input_starvation(evidence: Evidence) -> Iterator[Finding]:
     else:
         advice = "Prepare the next batch in worker processes while this one is being computed."
     message = f"{evidence.device or 'The loop'} waits {evidence.cost(waiting.length)} for data."
-    if slow := attribute(trace).busiest_python_line(rows):
+    slow = attribute(trace).busiest_python_line(rows)
+    if slow and slow != attribute(trace).line_of(rows, host.duration[rows]):
         message += f" The slowest line in loading is {slow.file}:{slow.line}."
     finding = Finding(
         "input_starvation",
