@@ -7,7 +7,7 @@ BIOME := npx --yes @biomejs/biome@2.2.4
 # Without cached bytecode, every process that a test or benchmark starts would compile us again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint lint-web docs bench
+.PHONY: demo test lint lint-web docs package bench
 
 demo: .venv/demo-ready
 	$(BIN)/opscope demo
@@ -27,6 +27,9 @@ lint-web:
 
 docs: .venv/ready
 	$(BIN)/sphinx-build --fail-on-warning --fresh-env docs docs/_build/html
+
+package: .venv/ready
+	$(BIN)/python .ci/check_package.py
 
 bench: .venv/ready
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
