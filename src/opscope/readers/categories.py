@@ -62,8 +62,8 @@ _ON_HOST = _Patterns(
         Kind.STEP: r"ProfilerStep#\d{1,18}$",
         Kind.MODULE: r"opscope::module(?: |$)",
         Kind.LINE: r"opscope::line(?: |$)",
-        # Our other labels, and the bookkeeping calls that torch leaves out of its own table.
-        Kind.OTHER: r"opscope::|(?:aten::(?:is_leaf|output_nr|_version)"
+        # Our labels (not our operators), and bookkeeping that torch leaves out of its table.
+        Kind.OTHER: r"opscope::(?!pruned_)|(?:aten::(?:is_leaf|output_nr|_version)"
         r"|profiler::_record_function_(?:enter|enter_new|exit))(?:\.\w+)?$",
         Kind.HOST_COLLECTIVE: r"(?:gloo|mpi):\w",
         Kind.COLLECTIVE_CALL: r"(?:nccl|rccl|xccl|hccl|ucc):\w|(?:xccl|hccl)::",
