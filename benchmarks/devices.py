@@ -10,7 +10,7 @@ from benchmarks.processes import OPSCOPE, race
 from benchmarks.results import show
 
 LANGUAGE_MODEL = Path(__file__).parents[1] / "tests" / "devices" / "scripts" / "language_model.py"
-ROUNDS = 61
+ROUNDS = 41
 
 
 def rehearsal() -> None:

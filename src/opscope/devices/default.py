@@ -10,7 +10,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from types import FrameType
 from typing import Any
 
@@ -19,7 +19,6 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.data import Sampler, get_worker_info
 
 from opscope.devices import torch_internals
-from opscope.devices.callers import module_of
 from opscope.devices.choose import DeviceSpec, resolve_device
 from opscope.devices.patching import Function, Patches, carry_into_threads
 
@@ -200,12 +199,17 @@ def _placing(create: Function) -> Function:
     return factory
 
 
+@cache
+def _keeps_books(module: str | None) -> bool:
+    return module is not None and module.startswith(_HOST_BOOKKEEPERS)
+
+
 def _belongs_on_host(frame: FrameType, device: torch.device) -> bool:
     # A forked worker cannot use an accelerator, and a spawned one would start its own context.
     if get_worker_info() is not None:
         return True
-    module = module_of(frame)
-    if module.startswith(_HOST_BOOKKEEPERS):
+    module = frame.f_globals.get("__name__")
+    if _keeps_books(module):
         # A batch goes where the data set's own tensors went, unless that would lose its values.
         return module != _COLLATE or device.type == "meta"
     return frame.f_code.co_name == "__iter__" and isinstance(frame.f_locals.get("self"), Sampler)

@@ -170,7 +170,7 @@ class _Move:
             return self._optimizer(self._remember(obj, obj))
         if isinstance(obj, PackedSequence):
             # Its batch sizes must stay on the host.
-            moved = obj.to(device=self._device, non_blocking=self._non_blocking)
+            moved = cast(Any, obj).to(self._device, non_blocking=self._non_blocking)
             return self._remember(obj, moved)
         if isinstance(obj, Mapping):
             return self._mapping(obj)

@@ -34,6 +34,8 @@ class Patches:
             # pickle finds a function by these two.
             wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
             torch_internals.script_as(wrapper, original)
+        else:
+            torch_internals.allow_on_lazy_parameters(wrapper)
         self.set(owner, name, wrapper)
 
     def around(self, owner: Any, name: str) -> Callable[[Function], Function]:

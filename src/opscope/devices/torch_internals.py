@@ -201,3 +201,10 @@ def traced_lines() -> list[tuple[str, int | None]]:
     if not hasattr(context, "extract_stack") or context is None:
         return []
     return [(frame.filename, frame.lineno) for frame in reversed(context.extract_stack())]
+
+
+def allow_on_lazy_parameters(wrapper: Any) -> None:
+    """Let a lazy module's parameters accept the wrapper of a method that they accept."""
+    allowed = getattr(torch.nn.UninitializedParameter, "_allowed_methods", [])
+    if wrapper.__wrapped__ in allowed:
+        allowed.append(wrapper)

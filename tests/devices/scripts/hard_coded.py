@@ -104,6 +104,11 @@ def modules():
     return step(nn.DataParallel(model, device_ids=[0]), torch.ones(3, 4).cuda())
 
 
+@case
+def lazy_module():
+    return step(nn.LazyLinear(2), torch.randn(3, 4).to("cpu" if TWIN else "cuda"))
+
+
 class First(nn.Module):
     def forward(self, pair):
         return pair[0]

@@ -105,7 +105,9 @@ class _DeviceModule:
     def _function(self, name: str, original: Function) -> Function:
         def function(*args: Any, **kwargs: Any) -> Any:
             frame = caller()
-            if is_torch(frame):
+            # A compiled graph waits for the device on the script's behalf.
+            for_script = name == "synchronize" and module_of(frame).startswith("torch._dynamo.var")
+            if is_torch(frame) and not for_script:
                 if name.startswith("manual_seed") and module_of(frame) == "torch.random":
                     self._host.seeded_by_script = True
                 return original(*args, **kwargs)
