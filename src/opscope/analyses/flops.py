@@ -326,8 +326,9 @@ def _warnings(trace: Trace, rows: list[Row]) -> Iterator[Notice]:
     if above := [row for row in rows if (row.get("peak_flops_percent") or 0) > 110]:
         yield Notice(
             "above_peak",
-            f"The rate of {calls(above)} is above the peak. Either the peak is for another dtype "
-            "or device, or the kernels do less than the count: TF32, causal masks, Winograd.",
+            f"The rate of {calls(above)} is above the peak. The peak may be for another dtype, or "
+            "measured on a busy machine; or the kernels do less than the count, as with a causal "
+            "mask or Winograd's convolution.",
         )
 
 

@@ -46,7 +46,7 @@ OVERHEAD_IN_DOUBT = Column(
     "overhead_doubt",
     "Profiler overhead",
     Unit.TEXT,
-    "`within noise` if unprofiled steps were as slow; `not measured` if a run had too few.",
+    "`within noise` if unprofiled steps were as slow; `not measured` if a run had none.",
 )
 PEAK = Column("peak_bytes", "Peak memory", Unit.BYTES, "The most in use on the device at once.")
 HEALTH = Column("trace_health", "Trace", Unit.TEXT, "`complete`, or how many warnings there are.")
@@ -83,7 +83,6 @@ _OPERATOR_KEYS = (
     *("name", "calls", "self_device_us", "self_device_percent"),
     *("self_cpu_us", "self_cpu_percent", "cpu_total_us"),
 )
-_FEWEST_UNPROFILED_STEPS = 2
 _NOTABLE_OVERHEAD_PERCENT = 25
 
 
@@ -153,10 +152,10 @@ def _profiler_overhead(trace: Trace) -> _Overhead:
         [step.wall_ns for step in steps if step.phase == phase]
         for phase in ("recorded", "unprofiled")
     )
-    if not recorded or len(unprofiled) < _FEWEST_UNPROFILED_STEPS or not min(unprofiled):
+    if not recorded or not min(unprofiled, default=0):
         return _Overhead(None, None, "not measured" if recorded else None)
     plain, profiled = statistics.median(unprofiled), statistics.median(recorded)
-    slow_anyway = statistics.quantiles(unprofiled, method="inclusive")[-1] >= profiled
+    slow_anyway = 4 * sum(time >= profiled for time in unprofiled) >= len(unprofiled)
     percent = 100 * (profiled / plain - 1)
     return _Overhead(microseconds(plain), percent, "within noise" if slow_anyway else None)
 

@@ -76,6 +76,19 @@ def test_stalls_that_fall_anywhere_are_the_machines(found):
     assert found(one_step) == {}
 
 
+def test_a_python_loop_over_tiny_operators(found):
+    def looping(matmul):
+        def one_step(builder, _, at):
+            builder.op("aten::mm", at, matmul)
+            for start in range(at + matmul, at + 20_000, 10):
+                builder.op("aten::mul", start, 4)
+
+        return one_step
+
+    assert found(looping(1_000)) == {"tiny_operators": 5 * 18_994}
+    assert found(looping(9_000)) == {}
+
+
 def test_waiting_for_gloo_is_not_taken_for_python(found):
     def one_step(builder, _, at):
         builder.op("aten::mm", at, 8_000).label("gloo:all_reduce", at + 5_000, 15_000, tid=9)

@@ -14,7 +14,9 @@ from opscope.analyses.phases import Phase
 from opscope.model.report import Finding
 from opscope.model.units import spell_bytes
 
-_SMALLEST_TEMPORARY = 32 * 2**20
+_SMALLEST_ON_CPU = 32 * 2**20
+# The workspaces of a device's own libraries reach about half of this.
+_SMALLEST_ON_DEVICE = 256 * 2**20
 
 
 def large_temporary(evidence: Evidence, use: MemoryUse) -> Iterator[Finding]:
@@ -25,7 +27,8 @@ def large_temporary(evidence: Evidence, use: MemoryUse) -> Iterator[Finding]:
     backward = evidence.phase_time[Phase.BACKWARD]
     alive = alive[backward.within(use.time[blocks.born[alive]], use.time[blocks.freed[alive]]) == 0]
     largest = int(blocks.size[alive].max(initial=0))
-    if not use.is_complete or largest < _SMALLEST_TEMPORARY:
+    smallest = _SMALLEST_ON_CPU if use.device == "cpu" else _SMALLEST_ON_DEVICE
+    if not use.is_complete or largest < smallest:
         return
     alive = alive[blocks.size[alive] >= largest / 2]
     size, level = int(blocks.size[alive].sum()), int(use.level[peak])

@@ -14,7 +14,7 @@ from opscope.analyses.findings.evidence import COLLECTIVE_ADVICE, Evidence
 from opscope.analyses.host_activity import Cause
 from opscope.analyses.phases import Phase, in_subtrees, outermost
 from opscope.analyses.step_split import step_bounds
-from opscope.model.arrays import Integers, Mask, Rows, lookup
+from opscope.model.arrays import Integers, Mask, Rows, distinct_pairs, lookup
 from opscope.model.kinds import Kind
 from opscope.model.report import Finding
 from opscope.model.trace import Trace
@@ -24,6 +24,10 @@ _MILLISECOND = 1_000_000
 # Recording an operator with its shapes costs about this much, which a loader that indexes a
 # tensor for each sample pays many times. A run without the profiler does not.
 _RECORDING_NS = 5_000
+# Under the profiler, calling is most of the cost of an operator that takes no longer than this for
+# itself and for each operator that it calls.
+_TINY_CALL_NS = 20_000
+_LONGEST_CALLING_NS = 100_000
 _PER_TENSOR_ARITHMETIC = re.compile(
     r"aten::(add|addcdiv|addcmul|div|lerp|maximum|mul|pow|rsqrt|sign|sqrt|sub)_?"
 )
@@ -119,6 +123,38 @@ def _recurring(trace: Trace, quiet: Coverage, operator_starts: Integers) -> Cove
         place = np.abs(operators_before - np.searchsorted(operator_starts, edge)[step])
         recurs |= np.bincount(place)[place] >= max(2, 0.75 * len(step_start))
     return Coverage.of(start[recurs], end[recurs])
+
+
+def tiny_operators(evidence: Evidence) -> Iterator[Finding]:
+    """On a CPU, most of a step goes to calling operators that each do almost nothing."""
+    activity, host = evidence.activity, evidence.trace.host
+    rows = evidence.of_loop(activity.operators)
+    # Loading and the optimizer have findings of their own.
+    rows = rows[~np.isin(activity.phases[rows], (Phase.DATA, Phase.OPTIMIZER))]
+    brief = host.duration[rows] < _TINY_CALL_NS * (host.subtree_stop[rows] - rows)
+    # Like calls are judged together, since a busy machine stretches some of them.
+    alike = distinct_pairs(host.name[rows], host.inputs[rows])[2]
+    rows = rows[(np.bincount(alike, brief) >= 0.8 * np.bincount(alike))[alike]]
+    if evidence.per_step(len(rows)) < 1000:
+        return
+    running = Coverage.of_rows(host, rows)
+    gaps = running.gaps()
+    calling = gaps.end - gaps.start < _LONGEST_CALLING_NS
+    time = running.length + int((gaps.end - gaps.start)[calling].sum())
+    # The rest of the host's operators are what the model really costs.
+    others = Coverage.of_rows(host, evidence.of_loop(activity.operators)).length - running.length
+    if evidence.share(time) < 0.25 or time < 2 * others:
+        return
+    finding = Finding(
+        "tiny_operators",
+        f"The loop calls {evidence.how_many(len(rows), 'tiny operator')}, chiefly "
+        f"{evidence.heaviest_name(rows, host.duration[rows])}. That takes {evidence.cost(time)}.",
+        "Replace Python loops over rows or elements with operations on whole tensors, or use a "
+        "larger batch or torch.compile. Profiling slows each call, so expect to gain less.",
+        microseconds(time),
+        evidence="lines",
+    )
+    yield evidence.placed(finding, rows, host.duration[rows])
 
 
 def host_collectives(evidence: Evidence) -> Iterator[Finding]:

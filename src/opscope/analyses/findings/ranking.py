@@ -29,6 +29,8 @@ def ranked_findings(evidence: Evidence) -> list[Finding]:
     checks = [*_ALWAYS, *(_WITH_A_DEVICE if evidence.device else ())]
     if not device_time_is_missing(evidence.trace):
         checks.append(on_host.unfused_optimizer)
+        if not evidence.trace.has_device_time:
+            checks.append(on_host.tiny_operators)
     timed = [finding for check in checks for finding in check(evidence)]
     if evidence.device:
         explained = sum(f.at_stake_us or 0 for f in timed if f.code != "exposed_communication")
