@@ -100,3 +100,8 @@ def test_the_call_stacks_of_2021_group_too(tmp_path):
         (["a.py(1): g"], 2),
         (["a.py(1): f"], 1),
     ]
+
+
+def test_of_two_equal_ranges_the_step_is_outside_whatever_their_order(tmp_path):
+    rows = by_name(opscope.ops(TraceBuilder().op("aten::mm", 0, 60).step(1, 0, 60).load(tmp_path)))
+    assert (rows["aten::mm"]["self_cpu_us"], rows["ProfilerStep*"]["self_cpu_us"]) == (60, 0)

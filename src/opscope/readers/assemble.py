@@ -143,8 +143,8 @@ def _in_order(spans: RawColumns, wanted: Mask) -> Rows:
     if same.any():
         tied = np.flatnonzero(np.append(same, False) | np.append(False, same))
         ties = rows[tied]
-        # Among equal ranges, ids are given out from the outside in.
-        keys = [spans[name][ties] for name in ("correlation", "external")]
+        # Among equal ranges, ids are given out from the outside in; without ids, kinds decide.
+        keys = [spans[name][ties] for name in ("kind", "correlation", "external")]
         keys += [spans["kind"][ties] >= Kind.RUNTIME, -spans["duration"][ties]]
         rows[tied] = ties[np.lexsort((*keys, start[tied], track[tied]))]
     return rows
