@@ -2,6 +2,7 @@
 
 Each contender is a live process that runs a burst of steps when told to. They take turns, so a
 change in the machine's speed reaches both, and each figure is the median ratio of paired bursts.
+Steps run on one thread and never wait, so they are timed by the whole process's CPU clock.
 """
 
 import os
@@ -69,10 +70,10 @@ def serve(workload, torch_options):
         for _ in sys.stdin:
             times = []
             for _ in range(BURST):
-                started = time.perf_counter_ns()
+                started = time.process_time_ns()
                 step()
                 after_step()
-                times.append(time.perf_counter_ns() - started)
+                times.append(time.process_time_ns() - started)
             # The first and last steps hold the window's start and its save.
             print(statistics.median(times[1:-1]), flush=True)
 
