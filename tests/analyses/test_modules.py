@@ -106,8 +106,15 @@ def test_only_repeats_are_folded(tmp_path):
         built.op(f"opscope::module {path}", 20 * number, 10).op("aten::mm", 20 * number + 1, 5)
     rows = by_name(opscope.modules(built.load(tmp_path), fold=True), "modules", "module")
     assert {name: row["forward_cpu_us"] for name, row in rows.items()} == {
-        **{"": 80, "fc1": 10, "fc2": 10, "h": 20, "h.*": 20, "h.*.fc": 20},
-        **{"seq": 40, "seq.1": 10, "seq.[0,2-3]": 30},
+        "": 80,
+        "fc1": 10,
+        "fc2": 10,
+        "h": 20,
+        "h.*": 20,
+        "h.*.fc": 20,
+        "seq": 40,
+        "seq.1": 10,
+        "seq.[0,2-3]": 30,
     }
     assert [rows["h.*.fc"][key] for key in ("instances", "calls", "parameter_bytes")] == [2, 2, 16]
 

@@ -69,8 +69,11 @@ def test_within_matches_the_labels(tmp_path):
 def test_a_part_called_by_itself_has_its_whole_path(tmp_path):
     model = Net()
     assert calls(record(tmp_path, lambda: model.layers[1].forward(X))) == {
-        **{"": 0, "layers": 0, "layers.1": 0},
-        **{"layers.1.fc": 1, "layers.1.act": 1},
+        "": 0,
+        "layers": 0,
+        "layers.1": 0,
+        "layers.1.fc": 1,
+        "layers.1.act": 1,
     }
 
 
@@ -112,8 +115,13 @@ def test_modules_without_a_path_go_under_their_caller(tmp_path):
     model = Loose()
     found = calls(record(tmp_path, lambda: model(X), steps=3))
     assert found == {
-        **{"": 3, "stack": 0, "stack.0": 3, "Loose.<Sequential>": 3, "Loose.<ReLU>": 3},
-        **{"Loose.<Linear>": 3, "Loose.<Linear>#2": 3},
+        "": 3,
+        "stack": 0,
+        "stack.0": 3,
+        "Loose.<Sequential>": 3,
+        "Loose.<ReLU>": 3,
+        "Loose.<Linear>": 3,
+        "Loose.<Linear>#2": 3,
     }
 
 

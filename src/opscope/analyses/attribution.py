@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from opscope.analyses.enclosing import enclosing
 from opscope.analyses.module_tree import ModuleTree
 from opscope.analyses.phases import host_phases, in_subtrees
 from opscope.analyses.python_time import PythonTime, python_time
@@ -26,6 +27,15 @@ _EVALUATE = "autograd::engine::evaluate_function: "
 _ACCUMULATE = "torch::autograd::AccumulateGrad"
 # A gradient of a gradient has a forward operator that is itself backward work.
 _HIGHEST_ORDER = 8
+
+# These allocate on behalf of the operator that calls them.
+_ALLOCATORS = frozenset(
+    f"aten::{name}"
+    for name in (
+        *("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"),
+        *("resize_", "resize_as_", "_to_copy"),
+    )
+)
 
 _Locate = Callable[[Rows, Integers, Rows], Rows]
 
@@ -74,6 +84,14 @@ class Attribution:
         return in_subtrees(self.trace, self.trace.host.kind >= Kind.OPERATOR)
 
     @cached_property
+    def operator(self) -> Rows:
+        """For each host row, the operator that it works for, or -1. An allocator is no such."""
+        host = self.trace.host
+        is_operator = host.kind == Kind.OPERATOR
+        allocates = self.trace.names_where(_ALLOCATORS.__contains__)[host.name]
+        return host.nearest(is_operator & ~(allocates & lookup(is_operator, host.parent, False)))
+
+    @cached_property
     def module(self) -> Rows:
         """The module of each host row."""
         return self._of_host(self.tree.at, bool(self.tree.nodes))
@@ -85,11 +103,11 @@ class Attribution:
 
     def modules_at(self, moments: Moments) -> Rows:
         """The module at each moment."""
-        return self._of_moments(self.tree.at, self.module, moments)
+        return self._of_moments(self.tree.at, moments)
 
     def lines_at(self, moments: Moments) -> Rows:
         """The innermost user line at each moment."""
-        return self._of_moments(self.source.at, self.line, moments)
+        return self._of_moments(self.source.at, moments)
 
     def module_of(self, rows: Rows | Mask, weights: NDArray[Any] | None = None) -> str | None:
         """The module that most of these host rows belong to, by count or by their weights."""
@@ -130,7 +148,7 @@ class Attribution:
     def memory_moments(self, records: Rows) -> Moments:
         """When some rows of ``trace.memory`` happened."""
         track, time = self.trace.memory.track[records], self.trace.memory.time[records]
-        return Moments(track, time, self.trace.host.innermost(track, time))
+        return Moments(track, time, enclosing(self.trace.host, track, time))
 
     @cached_property
     def _backward(self) -> tuple[Rows, Rows]:
@@ -164,15 +182,19 @@ class Attribution:
             source = further
         return own.take(source)
 
-    def _of_moments(self, locate: _Locate, of_host: Rows, moments: Moments) -> Rows:
-        host = self.trace.host
+    def _of_moments(self, locate: _Locate, moments: Moments, order: int = 0) -> Rows:
+        """As ``_of_host``, but touching only the rows that these moments need."""
         own = locate(*moments)
-        node = lookup(self._backward[0], moments.row)
-        inside = np.flatnonzero(node >= 0)
-        node = node[inside]
-        began = _began_inside(own[inside], locate(host.track[node], host.start[node], node))
-        own[inside[~began]] = of_host[node[~began]]
+        node, maker = (lookup(column, moments.row) for column in self._backward)
+        linked = np.flatnonzero(maker >= 0)
+        if not len(linked) or order == _HIGHEST_ORDER:
+            return own
+        linked = linked[~_began_inside(own[linked], locate(*self._starts(node[linked])))]
+        own[linked] = self._of_moments(locate, self._starts(maker[linked]), order + 1)
         return own
+
+    def _starts(self, rows: Rows) -> Moments:
+        return Moments(self.trace.host.track[rows], self.trace.host.start[rows], rows)
 
 
 def _began_inside(now: Rows, when_node_began: Rows) -> Mask:

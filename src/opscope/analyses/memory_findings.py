@@ -108,7 +108,7 @@ def _failures(attribution: Attribution) -> list[Finding]:
     trace, memory = attribution.trace, attribution.trace.memory
     failed = np.flatnonzero(memory.out_of_memory & memory.selected)
     findings = []
-    for device in np.unique(memory.device[failed]).tolist():
+    for device in sorted(set(memory.device[failed].tolist())):
         records = failed[memory.device[failed] == device]
         first, name = records[0], trace.names[device]
         (holder,), _ = holders_of_records(attribution, records[:1])

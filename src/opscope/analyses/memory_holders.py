@@ -12,19 +12,9 @@ from opscope.analyses.memory_use import MemoryUse
 from opscope.analyses.phases import Phase
 from opscope.analyses.source_lines import SourceLine
 from opscope.model.arrays import Rows, lookup
-from opscope.model.kinds import Kind
 
 #: The kind of what is older than the window, where no more is known.
 BEFORE_WINDOW = "before_window"
-
-# These allocate on behalf of the operator that calls them.
-_ALLOCATORS = frozenset(
-    f"aten::{name}"
-    for name in (
-        *("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"),
-        *("resize_", "resize_as_", "_to_copy"),
-    )
-)
 
 
 class Holder(NamedTuple):
@@ -40,13 +30,10 @@ def holders_of_records(attribution: Attribution, records: Rows) -> tuple[list[Ho
     """The distinct holders of some rows of ``trace.memory``, and each row's."""
     trace, host = attribution.trace, attribution.trace.host
     moments = attribution.memory_moments(records)
-    is_operator = host.kind == Kind.OPERATOR
-    allocates = trace.names_where(_ALLOCATORS.__contains__)[host.name]
-    named = host.nearest(is_operator & ~(allocates & lookup(is_operator, host.parent, False)))
     phase = lookup(attribution.phase, moments.row, Phase.OTHER)
     module = attribution.modules_at(moments)
     phase[(phase == Phase.OTHER) & (module >= 0)] = Phase.FORWARD
-    name = lookup(host.name, lookup(named, moments.row))
+    name = lookup(host.name, lookup(attribution.operator, moments.row))
     keys = np.stack([phase, name, module, attribution.lines_at(moments)], axis=1)
     distinct, numbers = np.unique(keys, axis=0, return_inverse=True)
     nodes, lines = attribution.tree.nodes, attribution.source.lines

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -52,7 +53,7 @@ class MemoryUse:
     #: The bytes of the blocks whose address was used again with no free in between.
     freed_unseen: int
 
-    @property
+    @cached_property
     def peak(self) -> int:
         """The first of the selected states in which most was in use."""
         return int(np.where(self.selected, self.level, -NEVER).argmax())

@@ -106,7 +106,7 @@ class _Rows:
         return self._time(self._whole, where)
 
     def of_tree(self, depth: int | None, fold: bool) -> Iterator[Row]:
-        every = branches(self._nodes, self._total.any(axis=1).tolist(), fold=fold)
+        every = branches(self._nodes, [sums.any() for sums in self._total], fold=fold)
         models = [branch for branch in every if branch.depth == 0]
         main = max(
             (model for model in models if self._nodes[model.members[0]].has_plain_paths),

@@ -105,7 +105,7 @@ class SourceLines:
             return None
         self._of_marker = of_marker
         self.delimiters = [trace.lines]
-        if self._every_line[np.unique(self._headers.window_at(host.start[host.parent < 0]))].all():
+        if self._every_line[self._headers.window_at(host.start[host.parent < 0])].all():
             return Precision.EXACT
 
         # Each of these markers is about the module call or the label that comes next.
@@ -162,7 +162,7 @@ def _following(
     """For each chosen marker, the next of these rows on its thread, and when that starts."""
     found = np.full(len(chosen), -1, np.intp)
     tracks = markers.track[chosen]
-    for track in np.unique(tracks).tolist():
+    for track in np.flatnonzero(np.bincount(tracks)).tolist():
         candidates = rows[table.track[rows] == track]
         position = np.searchsorted(table.start[candidates], markers.start[chosen[tracks == track]])
         found[tracks == track] = np.append(candidates, -1)[position]

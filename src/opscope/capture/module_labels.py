@@ -8,11 +8,12 @@ the wrapper or sees straight through it, so it breaks no graph and causes no rec
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 import threading
 import weakref
 from collections.abc import Callable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -35,21 +36,23 @@ from opscope.model.user_code import is_user_file
 _LABEL = f"{LABEL_PREFIX}module "
 _Range = fast_range_class() or record_function
 _is_compiling = torch.compiler.is_compiling
+_getframe = sys._getframe
 _plain_call: Callable[..., Any]
 
 
 class _Call:
     """What is known of one module when it is called from one place."""
 
-    __slots__ = ("callees", "is_compiled", "label", "module", "place", "site")
-
     def __init__(self, module: nn.Module | None, place: Place | None, label: str | None) -> None:
         self.module = (lambda: None) if module is None else weakref.ref(module)
         self.place = place
         self.label = label
         self.is_compiled = False
-        #: The code and instruction that need no marker, since the header names their line.
-        self.site: tuple[Any, int] | None = None
+        #: The calling code and instruction that need no marker, since the header names their line.
+        self.code: CodeType | None = None
+        self.instruction = -1
+        #: Its ``forward``, if that is a library's. What this calls has the same user line.
+        self.library_forward = _library_forward(module)
         self.callees: dict[int, _Call] = {}
 
 
@@ -125,22 +128,23 @@ class ModuleLabels(Instrument):
         """What each label stands for."""
         return {"modules": self._names.entries()}
 
-    def _enter(self, module: nn.Module, frame: FrameType | None) -> list[Any] | None:
+    def _enter(self, module: nn.Module) -> list[Any] | None:
         """Open a label, and return the stack that it is on top of."""
         stack = self._thread.stack
-        caller, _, outer_frame = stack[-1]
+        caller, _, frame = stack[-1]
         call = caller.callees.get(id(module))
         if call is None or call.module() is not module:
             call = caller.callees[id(module)] = self._first_call(module, caller)
         if call.label is None:
             return None
         if not self._markers.every_line:
-            while frame is not None and not is_user_file(frame.f_code.co_filename):
-                if frame.f_code is _WRAPPER_CODE and outer_frame is not None:
-                    frame = outer_frame
-                    break
-                frame = frame.f_back
-            if frame is None or call.site != (frame.f_code, frame.f_lasti):
+            try:
+                calling = _getframe(3)  # Past this, the wrapper and ``Module.__call__``.
+            except ValueError:
+                calling = None
+            if calling is None or calling.f_code is not caller.library_forward:
+                frame = _user_frame(calling, frame)
+            if frame is None or frame.f_lasti != call.instruction or frame.f_code is not call.code:
                 self._note_site(call, frame)
         label = _Range(call.label)
         label.__enter__()
@@ -178,16 +182,32 @@ class ModuleLabels(Instrument):
         site = self._markers.describe(frame)
         entry.site = entry.site or site
         if site == entry.site:
-            call.site = (frame.f_code, frame.f_lasti)
+            call.code, call.instruction = frame.f_code, frame.f_lasti
         else:
             self._markers.mark(frame)
+
+
+def _library_forward(module: nn.Module | None) -> CodeType | None:
+    forward = inspect.getattr_static(module, "forward", None)
+    if not inspect.isfunction(forward) or hasattr(forward, "__wrapped__"):
+        return None
+    return None if is_user_file(forward.__code__.co_filename) else forward.__code__
+
+
+def _user_frame(frame: FrameType | None, of_caller: FrameType | None) -> FrameType | None:
+    """The nearest frame of the user's. Beyond the calling module, it is that module's own."""
+    while frame is not None and not is_user_file(frame.f_code.co_filename):
+        if frame.f_code is _call_impl.__code__ and of_caller is not None:
+            return of_caller
+        frame = frame.f_back
+    return frame
 
 
 def _call_impl(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Dynamo guards on a closure's cells, so this has none: it must be free to come and go."""
     if _is_compiling() or (labels := ModuleLabels.current) is None:
         return _plain_call(module, *args, **kwargs)
-    stack = labels._enter(module, sys._getframe(1))
+    stack = labels._enter(module)
     try:
         return _plain_call(module, *args, **kwargs)
     finally:
@@ -200,7 +220,7 @@ def _call_compiled(call: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -
     """``Module.compile`` gives a module a call of its own, which bypasses the usual one."""
     if _is_compiling() or (labels := ModuleLabels.current) is None:
         return call(*args, **kwargs)
-    stack = labels._enter(module, sys._getframe(1))
+    stack = labels._enter(module)
     try:
         return call(*args, **kwargs)
     finally:
@@ -208,7 +228,6 @@ def _call_compiled(call: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -
             stack.pop()[1].__exit__(None, None, None)
 
 
-_WRAPPER_CODE = _call_impl.__code__
 hide_from_compiler(_call_impl)
 hide_from_compiler(_call_compiled)
 hide_from_compiler(ModuleLabels._enter, callees_too=True)
