@@ -19,7 +19,7 @@ extensions = [
     "recipes",
     "reference",
 ]
-exclude_patterns = ["_build"]
+exclude_patterns = ["_build", "**/opscope-runs"]
 myst_enable_extensions = ["deflist"]
 myst_heading_anchors = 4
 # They would turn the two dashes of a flag into one.
@@ -28,7 +28,7 @@ smartquotes = False
 nitpicky = True
 # Annotations also name other projects' types and our private ones, which have no page here.
 nitpick_ignore_regex = [("py:(class|data|obj|exc)", r"(?!opscope\.\w+$).*")]
-add_module_names = False
+toc_object_entries_show_parents = "hide"
 autodoc_member_order = "bysource"
 autodoc_typehints = "description"
 autodoc_typehints_description_target = "documented_params"

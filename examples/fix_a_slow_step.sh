@@ -1,8 +1,7 @@
 #!/usr/bin/env bash
 set -euo pipefail
-scripts=$(dirname "$0")/scripts
-runs=opscope-runs/fix_a_slow_step
-rm -rf $runs
+cd "$(dirname "$0")"
+rm -rf opscope-runs/fix_a_slow_step
 
 # %% [markdown]
 # # Fix a slow step, and prove it
@@ -16,17 +15,18 @@ rm -rf $runs
 # ## Profile it
 
 # %%
-opscope run --out $runs/before/1 "$scripts/slow_step.py"
+runs=opscope-runs/fix_a_slow_step
+opscope run --out $runs/before/1 scripts/slow_step.py
 
 # %% [markdown]
-# The model is a small part of the step. The rest is thousands of calls to small operators.
+# The model is a small part of the step. The rest is thousands of calls to tiny operators.
 #
 # ## Find the line
 #
 # `--stacks` records the line behind each operator.
 
 # %%
-opscope run --stacks --out $runs/lines -o $runs/summary.txt "$scripts/slow_step.py"
+opscope run --stacks --out $runs/lines -o $runs/summary.txt scripts/slow_step.py
 opscope lines $runs/lines --limit 3
 
 # %% [markdown]
@@ -43,7 +43,7 @@ opscope lines $runs/lines --limit 3
 # Runs differ more than the steps of one run do, so record three of each, taking turns.
 
 # %%
-record() { opscope run --out "$runs/$1" "$scripts/$2" 2>>$runs/log.txt; }
+record() { opscope run --out "$runs/$1" "scripts/$2" 2>>$runs/log.txt; }
 record after/1 fast_step.py
 for n in 2 3; do
   record before/$n slow_step.py

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 set -euo pipefail
-scripts=$(dirname "$0")/scripts
+cd "$(dirname "$0")"
 
 # %% [markdown]
 # # Move a CUDA script to XPU
@@ -18,7 +18,7 @@ scripts=$(dirname "$0")/scripts
 # `--no-profile` to profile it there too.
 
 # %%
-opscope run --device auto --no-profile "$scripts/cuda_only.py"
+opscope run --device auto --no-profile scripts/cuda_only.py
 
 # %% [markdown]
 # ## Find what has to change
@@ -28,7 +28,7 @@ opscope run --device auto --no-profile "$scripts/cuda_only.py"
 
 # %%
 status=0
-opscope check --device xpu "$scripts/cuda_only.py" || status=$?
+opscope check --device xpu scripts/cuda_only.py || status=$?
 test $status = 1
 
 # %% [markdown]
@@ -39,7 +39,7 @@ test $status = 1
 # ```
 
 # %%
-opscope check --device xpu --steps all "$scripts/any_device.py"
+opscope check --device xpu --steps all scripts/any_device.py
 
 # %% [markdown]
 # A rehearsal finds faults of placement. It cannot find a kernel that the device lacks, nor say how

@@ -72,7 +72,7 @@ trace = opscope.load(out / "inference.json.gz")
 opscope.report(trace).save(out / "inference.html")
 
 # %% [markdown]
-# Here is {download}`that page <opscope-runs/profile_a_model/inference.html>`. This is
+# Here is {download}`that file <opscope-runs/profile_a_model/inference.html>`. The table below is
 # `opscope.modules(trace)`, put here by the [Sphinx directive](/sphinx.md):
 #
 # ```{opscope} opscope-runs/profile_a_model/inference.json.gz
@@ -89,6 +89,9 @@ opscope.report(trace).save(out / "inference.html")
 with opscope.profile(profile_memory=True) as prof:
     model(images)
 
+self_memory = "self_cpu_memory_usage" if device.type == "cpu" else "self_device_memory_usage"
+print(prof.key_averages().table(sort_by=self_memory, row_limit=4))
+
 prof.export_chrome_trace(out / "memory.json.gz")
 peaks = opscope.memory(opscope.load(out / "memory.json.gz")).tables["peaks"].rows
 assert any(row["peak_bytes"] > images.nbytes for row in peaks)
@@ -97,6 +100,7 @@ assert any(row["peak_bytes"] > images.nbytes for row in peaks)
 # ```{opscope} opscope-runs/profile_a_model/memory.json.gz
 # :command: memory
 # :table: live
+# :columns: device, live_bytes, kind, op, module, line
 # :limit: 5
 # ```
 #

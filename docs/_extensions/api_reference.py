@@ -16,7 +16,6 @@ _SECTIONS = {
     "Pruned lookups": "opscope.pruning",
     "From torch": "torch",
 }
-# Types that public functions return. Their members are public; their homes are not.
 _RETURNED = (
     "opscope.capture.averages.KeyAverages",
     "opscope.capture.averages.Average",
@@ -30,6 +29,10 @@ _MEMBERS = {
     "profile": "export_chrome_trace, key_averages",
     "Table": "rows, head, to_pandas, to_polars",
 }
+# Users construct only these, so only these show their arguments.
+_CONSTRUCTED = ("profile", "Workload")
+# Each field of these is public, with or without a comment.
+_RECORDS = ("Finding", "Notice", "Average")
 
 
 def api_reference():
@@ -41,7 +44,10 @@ def api_reference():
                 value = getattr(package, name)
                 [title, *_] = (t for t, at in _SECTIONS.items() if value.__module__.startswith(at))
                 sections[title].append(_entry(f"{package.__name__}.{name}", value))
-    sections["Returned types"] = [_autoclass(name) for name in _RETURNED]
+    sections["Returned types"] = [
+        "The functions above return these. Their members are public; their modules are not.",
+        *map(_autoclass, _RETURNED),
+    ]
     return "\n\n".join(
         f"## {title}\n\n```{{eval-rst}}\n" + "\n\n".join(entries) + "\n```"
         for title, entries in sections.items()
@@ -61,4 +67,10 @@ def _entry(name, value):
 
 
 def _autoclass(name):
-    return f".. autoclass:: {name}\n   :members: {_MEMBERS.get(name.rpartition('.')[2], '')}"
+    short = name.rpartition(".")[2]
+    lines = [
+        f".. autoclass:: {name}{'' if short in _CONSTRUCTED else '()'}",
+        f"   :members: {_MEMBERS.get(short, '')}",
+        "   :undoc-members:" if short in _RECORDS else "",
+    ]
+    return "\n".join(lines)

@@ -46,7 +46,7 @@ def column_reference():
     for report, homes in _HOMES.items():
         columns = [c for name, found in declared.items() if name.startswith(homes) for c in found]
         listed.update(columns)
-        rows = dict.fromkeys(map(_row, sorted(columns, key=lambda column: column.key)))
+        rows = dict.fromkeys(map(_row, columns))
         table = ["| Key | Title | Unit | Meaning |", "|---|---|---|---|", *rows]
         blocks += [f"## {report}", "\n".join(table)]
     if homeless := [name for name, found in declared.items() if not listed.issuperset(found)]:
@@ -59,6 +59,8 @@ def _declared_columns():
     for layer in ("opscope.analyses", "opscope.bench"):
         path = importlib.import_module(layer).__path__
         names += [module.name for module in pkgutil.walk_packages(path, f"{layer}.")]
+    # A meaning may refer to the one before it, so declarations come before imports of them.
+    names.sort(key=lambda name: not name.endswith("columns"))
     return {
         name.removeprefix("opscope."): [
             column

@@ -66,13 +66,11 @@ def _bullets(items: Iterable[str]) -> nodes.bullet_list:
 
 
 def _table(view: TableView, title: str, longest_name: int | None) -> nodes.table:
-    columns = [
-        [_entry(cell, column) for cell in view.cells(column, longest_name)]
-        for column in view.columns
-    ]
-    for entry, depth in zip(columns[0], view.depths, strict=True):
-        if depth:
-            entry.next_node(nodes.paragraph).insert(0, nodes.Text(_INDENT * depth))
+    columns = []
+    for column in view.columns:
+        depths = [0] * len(view.rows) if columns else view.depths
+        cells = zip(view.cells(column, longest_name), depths, strict=True)
+        columns.append([_entry(cell, column, depth) for cell, depth in cells])
     group = nodes.tgroup(cols=len(columns))
     group += [nodes.colspec(colwidth=1) for _ in columns]
     group += nodes.thead("", nodes.row("", *map(_heading, view.columns)))
@@ -84,7 +82,7 @@ def _heading(column: Column) -> nodes.entry:
     return nodes.entry("", _paragraph(column.title), classes=_alignment(column))
 
 
-def _entry(cell: str, column: Column) -> nodes.entry:
+def _entry(cell: str, column: Column, depth: int) -> nodes.entry:
     content: nodes.Node
     if column.unit in VERBATIM_UNITS and cell.strip() and cell != UNKNOWN:
         content = nodes.literal(text=cell)
@@ -92,7 +90,9 @@ def _entry(cell: str, column: Column) -> nodes.entry:
         content = nodes.Text(cell)
     else:
         content = nodes.Text(cell.replace(" ", _NO_BREAK_SPACE))
-    return nodes.entry("", nodes.paragraph("", "", content), classes=_alignment(column))
+    return nodes.entry(
+        "", nodes.paragraph("", _INDENT * depth, content), classes=_alignment(column)
+    )
 
 
 def _alignment(column: Column) -> list[str]:
