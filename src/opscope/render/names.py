@@ -25,6 +25,7 @@ _LAUNCHER = (
     r"|kentry"
 )
 _LONGEST_HINT = 12
+_DEEPEST_PARENTHESES = 16
 
 
 def shorten_all(texts: Sequence[str], unit: Unit, width: int) -> list[str]:
@@ -115,9 +116,10 @@ def _shorter_forms(name: str, width: int) -> Iterator[str]:
 def _without_signatures(name: str) -> str:
     """Drop the return type, parameter lists and the lambdas that functors are nested in."""
     name = name.removeprefix("void ").replace("(anonymous namespace)::", "")
-    count = 1
-    while count:
+    for _ in range(_DEEPEST_PARENTHESES):
         name, count = re.subn(r"\([^()]*\)( const)?", "", name)
+        if not count:
+            break
     name = re.sub(r"^std::enable_if<.*?>::type ", "", name)
     return re.sub(r"::(\{lambda#\d+\}|operator\b)", "", name).partition("(")[0].strip() or name
 
@@ -128,7 +130,7 @@ def _outline_of_mangled(name: str) -> str:
     others: list[str] = []
     end = 3 if name.startswith("_ZN") else 2
     token = re.compile(
-        r"(?:L[a-z]|(?<!\d)E(?=\d+E))(?P<value>n?\d+)E|[ST][0-9A-Z]*_|DF16.|(?P<size>[1-9]\d{0,3})"
+        r"(?:L[a-z]|(?<!\d)E(?=\d+E))(?P<value>n?\d+)E|[ST][0-9A-Z]{0,4}_|DF16.|(?P<size>[1-9]\d{0,3})"
     )
     in_scope = True
     while match := token.search(name, end):
