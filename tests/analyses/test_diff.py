@@ -90,7 +90,7 @@ def test_a_slow_first_step_is_left_out_of_verdict_and_explanation(compare):
 def test_unprofiled_steps_are_judged_only_where_both_runs_have_them(tmp_path):
     trace = host_trace([MM])
     base = run_folder(tmp_path / "base", trace, unprofiled=[50] * 5, warmup=[900] * 9)
-    new = run_folder(tmp_path / "new", trace, unprofiled=[75] * 8)
+    new = run_folder(tmp_path / "new", trace, unprofiled=[900] * 6 + [75] * 8, skip_first=6)
     short = run_folder(tmp_path / "short", trace, unprofiled=[75])
     report = opscope.diff(base, new)
     assert (report.totals["timing"], report.totals["ratio"]) == ("unprofiled", 1.5)

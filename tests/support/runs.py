@@ -21,13 +21,14 @@ def host_trace(operators, *, steps=6, python=10, **header):
     return builder
 
 
-def run_folder(folder, builder, *, unprofiled=(), warmup=(), **process):
+def run_folder(folder, builder, *, unprofiled=(), warmup=(), skip_first=0, **process):
     folder.mkdir(parents=True)
     traces = [builder.write(folder / "window.json").name] if builder else []
     phases = [("warmup", time) for time in warmup] + [("unprofiled", time) for time in unprofiled]
     steps = [StepTime(n, int(time * 1000), phase) for n, (phase, time) in enumerate(phases)]
     record = ProcessRecord(pid=100, traces=traces, steps=steps, **process)
-    write_run(folder, RunRecord(command=["python", "train.py"], processes=[record], exit_status=0))
+    options = {"schedule": {"skip_first": skip_first}}
+    write_run(folder, RunRecord(options=options, processes=[record], exit_status=0))
     return folder
 
 

@@ -18,11 +18,12 @@ from opscope.analyses.comparing.runs import (
     UNPROFILED,
     Run,
     Source,
-    as_sources,
+    as_list,
+    as_runs,
     choose_timing,
     read_run_of,
 )
-from opscope.analyses.comparing.verdict import SLOWER, Judgement, judge, level, reason
+from opscope.analyses.comparing.verdict import FASTER, SLOWER, Judgement, judge, level, reason
 from opscope.analyses.intervals import CONFIDENCE
 from opscope.model.errors import UsageError
 from opscope.model.report import Chart, Notice, Report, Table
@@ -54,9 +55,10 @@ def diff(
         narrow: Arguments for :meth:`Trace.narrow`, applied to every run.
         cache: Whether to use and fill the cache of large files' columns.
     """
-    sides = as_sources(base), as_sources(new)
+    given = as_list(base), as_list(new)
+    sides = as_runs(given[0]), as_runs(given[1])
     _refuse_repeats(sides)
-    title = f"{_named(sides[1])} against {_named(sides[0])}"
+    title = f"{_named(given[1])} against {_named(given[0])}"
     narrowing = {key: value for key, value in (narrow or {}).items() if value is not None}
     results = [[s for s in side if isinstance(s, Path) and is_result_file(s)] for side in sides]
     if any(results):
@@ -142,7 +144,7 @@ def _of_runs(title: str, base: list[Run], new: list[Run]) -> Report:
         tables += [parts, operators, *more]
         notes += [*explanation.stall_notes(), *more_notes]
         charts.insert(0, Chart("bars", operators.title, operators.head(15), "name", ["delta_us"]))
-        largest = _largest_change({table.name: table for table in tables})
+        largest = _largest_change({table.name: table for table in tables}, judgement)
     return Report(
         title,
         totals={
@@ -198,25 +200,26 @@ def _what_was_judged(times: list[list[list[int]]], timing: str) -> str:
     return f"The verdict rests on the base's {before} and the new side's {after}{caveat}."
 
 
-def _largest_change(tables: Mapping[str, Table]) -> str | None:
+def _largest_change(tables: Mapping[str, Table], judgement: Judgement) -> str | None:
     """Where both devices mostly wait, it is the host's time that matters."""
-    operator = _first_change(tables["ops"])
+    changed = judgement.verdict in (SLOWER, FASTER)
+    operator = _first_change(tables["ops"], changed)
     if "host_ops" in tables:
         idle = next((row["delta_us"] for row in tables["parts"].rows if row["kind"] == "idle"), 0)
         if abs(idle) > max(map(abs, tables["ops"].values["delta_us"]), default=0):
-            on_host = _first_change(tables["host_ops"])
+            on_host = _first_change(tables["host_ops"], changed)
             return f"device idle time, {_signed(idle)} a step" + (
                 f"; on the host, {on_host}" if on_host else ""
             )
     return operator
 
 
-def _first_change(table: Table) -> str | None:
+def _first_change(table: Table, step_changed: bool) -> str | None:
     first = next(iter(table.head(1).rows), None)
     if first is None or not first["delta_us"]:
         return None
     in_speed = first["cause"] in ("slower_per_call", "faster_per_call", "outside_operators")
-    doubt = ", within noise" if in_speed and first["beyond_noise"] is False else ""
+    doubt = ", perhaps noise" if in_speed and not step_changed else ""
     cause = first["cause"].replace("_", " ")
     return f"{first['name']}, {_signed(first['delta_us'])} a step ({cause}{doubt})"
 

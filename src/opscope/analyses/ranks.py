@@ -23,7 +23,7 @@ from opscope.analyses.distributed.windows import Reading, summarise
 from opscope.model.errors import UsageError
 from opscope.model.report import Chart, Notice, Report, Table
 from opscope.model.trace import Trace
-from opscope.model.units import microseconds
+from opscope.model.units import counted, microseconds
 from opscope.readers.folders import STANDARD_INPUT, find_trace_files
 from opscope.readers.load import load
 
@@ -239,6 +239,11 @@ def _notes(ranks: list[Rank], matching: Matching) -> list[str]:
     notes = list(ranks[0].parts[0].window.notes)
     if (most := max(len(rank.parts) for rank in ranks)) > 1:
         notes.append(f"Up to {most} windows of each rank are taken together.")
+    tables = [part.window.collectives for rank in ranks for part in rank.parts]
+    if outside := sum(int((table.selected & (table.step < 0)).sum()) for table in tables):
+        notes.append(
+            f"Left out, over all ranks: {counted(outside, 'collective')} issued outside the steps."
+        )
     traffic = {channel: sums for channel, sums in matching.traffic.items() if sums.calls}
     if traffic and not any(sums.sized_calls for sums in traffic.values()):
         notes.append(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -58,7 +59,8 @@ def _with_slow_steps(
 ) -> tuple[Judgement, list[Notice]]:
     """A cost paid every tenth step is real, and the typical step never shows it."""
     mean = judge(times[0], times[1], trimmed=False)
-    if abs(mean.ratio / typical.ratio - 1) <= _UNEVEN or mean.low is None or mean.high is None:
+    apart, change = (abs(math.log(r)) for r in (mean.ratio / typical.ratio, typical.ratio))
+    if apart <= max(_UNEVEN, change / 2) or mean.low is None or mean.high is None:
         return typical, []
     both = (
         f"The mean step changed by {mean.ratio - 1:+.1%} and the typical step by "

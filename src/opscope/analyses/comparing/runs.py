@@ -43,7 +43,13 @@ class Run:
         """The number and nanoseconds of each step of one kind, in order."""
         if timing == UNPROFILED:
             steps = self.process.steps if self.process and not self.steps_chosen else []
-            return [(s.number, s.wall_ns) for s in steps if s.phase == timing and s.wall_ns > 0]
+            schedule = self.record.options.get("schedule") if self.record else None
+            skipped = schedule.get("skip_first", 0) if isinstance(schedule, dict) else 0
+            return [
+                (step.number, step.wall_ns)
+                for step in steps
+                if step.phase == timing and step.number >= skipped and step.wall_ns > 0
+            ]
         if self.trace is None:
             return []
         if self.trace.steps:
@@ -52,21 +58,23 @@ class Run:
         return [(None, end - start)] if end > start else []
 
 
-def as_sources(side: Source | Iterable[Source]) -> list[Trace | Path]:
-    """One entry per run. A folder of run folders stands for all of them."""
+def as_list(side: Source | Iterable[Source]) -> list[Trace | Path]:
+    """What was named for one side."""
     given = [side] if isinstance(side, Trace | str | os.PathLike) else list(side)
     if not given:
         raise UsageError("Each side of a comparison needs at least one run.")
-    sources: list[Trace | Path] = []
+    return [source if isinstance(source, Trace) else Path(source) for source in given]
+
+
+def as_runs(given: list[Trace | Path]) -> list[Trace | Path]:
+    """One entry per run. A folder of run folders stands for all of them."""
+    runs: list[Trace | Path] = []
     for source in given:
-        if isinstance(source, Trace):
-            sources.append(source)
-        elif (Path(source) / RUN_FILE).exists():
-            sources.append(Path(source))
+        if isinstance(source, Trace) or (source / RUN_FILE).exists():
+            runs.append(source)
         else:
-            inside = sorted(record.parent for record in Path(source).glob(f"*/{RUN_FILE}"))
-            sources += inside or [Path(source)]
-    return sources
+            runs += sorted(record.parent for record in source.glob(f"*/{RUN_FILE}")) or [source]
+    return runs
 
 
 def read_run_of(
@@ -134,7 +142,9 @@ def choose_timing(runs: list[Run]) -> str:
     if not recorded:
         empty = next(run for run in runs if not run.times(RECORDED))
         if empty.trace is not None:
-            raise UsageError(f"{empty.source} has no events to compare. Check the filters.")
+            raise UsageError(
+                f"{empty.source} has no events to compare. Record it again, or drop the filters."
+            )
         other = next(run for run in runs if not run.times(UNPROFILED))
         raise UsageError(
             f"{empty.source} has no trace and {other.source} has no unprofiled steps, so no "

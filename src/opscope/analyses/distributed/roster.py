@@ -82,8 +82,8 @@ def call_roll(sources: Sequence[Trace | Path], results: Sequence[Window | Unread
             ranks.append(Rank(number, kept))
     if not ranks:
         raise UsageError(
-            "No rank has an event that the filters leave. Run `opscope ranks` without them, "
-            "with --table steps for the step numbers."
+            "No rank has an event to analyse. Record the job again or, if filters left "
+            "nothing, drop them; --table steps then lists the step numbers."
         )
     if doubled:
         message = f"Left out as a duplicate, from a copy or another run: {listed(doubled)}."
