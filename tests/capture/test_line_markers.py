@@ -108,6 +108,20 @@ def test_time_in_python_lands_on_its_line(tmp_path):
     assert rows["time.sleep(0.05)"]["cpu_us"] == 0
 
 
+def test_importing_a_library_is_no_lines_time(tmp_path, monkeypatch):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "slow_part.py").touch()
+    (folder / "slow_library.py").write_text("import time, slow_part\ntime.sleep(0.3)\n")
+    monkeypatch.syspath_prepend(folder)
+
+    def step():
+        return __import__("slow_library"), X.sum()
+
+    trace = record(tmp_path, step, warmup=0, with_stack=True)
+    assert operators_by_line(trace) == {'return __import__("slow_library"), X.sum()': 1}
+    assert opscope.lines(trace).tables["lines"].rows[-1]["python_us"] >= 300_000
+
+
 def test_the_text_comes_with_the_trace(tmp_path):
     script = tmp_path / "größe (1).py"
     script.write_text("import torch\ndef step():\n    torch.ones(3)  # π\n", encoding="utf-8")

@@ -42,7 +42,7 @@ def test_parameters_gradients_and_state_are_counted_once(tmp_path, others):
     aliases = [model.state_dict(), model.tied_in.weight.T]
     peak, report = peak_of(tmp_path, lambda: megabytes(2))
     assert peak["peak_bytes"] - others == (1 + 1 + 1 + 3 + 2) * MIB
-    rows = [row for row in report.tables["live"].rows if "tied_" in (row["module"] or "")]
+    rows = [row for row in report.tables["live"].rows if "tied_in" in (row["module"] or "")]
     assert {row["kind"]: row["live_bytes"] for row in rows} == dict.fromkeys(
         ("parameter", "gradient", "optimizer_state"), MIB
     )

@@ -12,7 +12,7 @@ from opscope.analyses.memory_use import MemoryUse, memory_uses
 from opscope.model.arrays import Integers, Rows
 from opscope.model.report import Finding
 from opscope.model.trace import Step, Trace
-from opscope.model.units import counted, spell_bytes
+from opscope.model.units import spell_bytes
 
 #: With fewer steps, a leak looks like state that is built on first use.
 FEWEST_STEPS = 3
@@ -112,9 +112,10 @@ def _failures(attribution: Attribution) -> list[Finding]:
         records = failed[memory.device[failed] == device]
         first, name = records[0], trace.names[device]
         (holder,), _ = holders_of_records(attribution, records[:1])
+        how = "on" if len(records) == 1 else f"{len(records):,} times, first on"
         message = (
-            f"{name} ran out of memory {counted(len(records), 'time')}. "
-            f"The first request was for {spell_bytes(memory.size[first])}{_describe(holder, '')}"
+            f"Device {name} ran out of memory {how} a request for "
+            f"{spell_bytes(memory.size[first])}{_describe(holder, '')}"
         )
         allocated, reserved = int(memory.allocated[first]), int(memory.reserved[first])
         advice = "Use a smaller batch, a narrower type or checkpointing, or free tensors sooner."

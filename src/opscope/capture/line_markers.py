@@ -27,6 +27,7 @@ _MARKER = f"{LABEL_PREFIX}line "
 _LONGEST_TEXT = 200
 # A loop in plain Python runs millions of lines a second, and each marker takes memory.
 _MOST_MARKERS = 300_000
+_IMPORT = "_find_and_load"
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 #: A file and a line in it.
@@ -37,6 +38,13 @@ def user_frame(frame: FrameType | None) -> FrameType | None:
     """This frame or the nearest of its callers that runs the user's code."""
     while frame is not None and not is_user_file(frame.f_code.co_filename):
         frame = frame.f_back
+    return frame
+
+
+def _running_frame(frame: FrameType | None) -> FrameType | None:
+    """As ``user_frame``, but importing a library is no line's work: it would outweigh them all."""
+    while frame is not None and not is_user_file(frame.f_code.co_filename):
+        frame = None if frame.f_code.co_name == _IMPORT else frame.f_back
     return frame
 
 
@@ -164,13 +172,16 @@ class LineMarkers(Instrument):
             if event == "line":
                 mark(frame)
             elif event == "return":
-                mark(user_frame(frame.f_back))
+                mark(_running_frame(frame.f_back))
             return on_line
 
         def on_call(frame: FrameType, event: str, _: Any) -> Any:
             code: CodeType = frame.f_code
             if not is_user_file(code.co_filename):
-                return None
+                if code.co_name != _IMPORT:
+                    return None
+                frame.f_trace_lines = False
+                mark(None)
             if code.co_flags & _RESUMABLE:  # It goes on in the middle of a line.
                 mark(frame)
             return on_line
@@ -178,8 +189,8 @@ class LineMarkers(Instrument):
         for tracer in (on_line, on_call):
             hide_from_compiler(tracer, callees_too=True)
         self._tracer = on_call
+        mark(_running_frame(sys._getframe()))
         frame = user_frame(sys._getframe())
-        mark(frame)
         while frame is not None:
             frame.f_trace = on_line
             frame = user_frame(frame.f_back)

@@ -19,6 +19,7 @@ from opscope.capture.heap import instances_of
 from opscope.capture.instruments import Instrument
 from opscope.capture.module_names import ModuleNames
 from opscope.devices.torch_internals import (
+    direct_children,
     direct_tensors,
     hide_from_compiler,
     inner_tensors,
@@ -85,7 +86,7 @@ hide_from_compiler(_freed)
 def _held_tensors() -> Iterator[_Held]:
     """Every tensor within reach, the most telling description of each first."""
     found = instances_of(torch.Tensor, nn.Module, torch.optim.Optimizer)
-    modules = [one for one in found if issubclass(type(one), nn.Module)]
+    modules = _in_model_order([one for one in found if issubclass(type(one), nn.Module)])
     tensors = [one for one in found if issubclass(type(one), torch.Tensor)]
     parameters = [(p, module) for module in modules for p in direct_tensors(module, "parameters")]
     owners = {id(parameter): module for parameter, module in reversed(parameters)}
@@ -103,6 +104,19 @@ def _held_tensors() -> Iterator[_Held]:
                     yield tensor, "optimizer_state", owners.get(id(parameter))
     for tensor in tensors:
         yield tensor, "parameter" if isinstance(tensor, nn.Parameter) else "tensor", None
+
+
+def _in_model_order(modules: list[nn.Module]) -> list[nn.Module]:
+    """So that a tied parameter belongs to the module that ``named_parameters()`` would name."""
+    held = {id(child) for module in modules for child in direct_children(module).values()}
+    pending = [*modules, *(module for module in modules if id(module) not in held)]
+    ordered: dict[int, nn.Module] = {}
+    while pending:
+        module = pending.pop()
+        if module is not None and id(module) not in ordered:
+            ordered[id(module)] = module
+            pending.extend(reversed(direct_children(module).values()))
+    return list(ordered.values())
 
 
 def _tensors_in(state: object) -> Iterator[torch.Tensor]:
