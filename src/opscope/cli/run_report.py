@@ -103,10 +103,10 @@ class Reporter:
         self._reported = self._contents()
         self._emit(warnings=True)
         place = shlex.quote(str(self._folder.path))
-        say(f"saved in {place}")
         if self._folder.traces:
             self._write_page()
-            say("for more, give that folder to: opscope ops | modules | lines | memory | report")
+            say("for more, run opscope ops, modules, lines, memory or report on this folder:")
+        say(f"saved in {place}")
 
     def _write_page(self) -> None:
         if self._args.html:
