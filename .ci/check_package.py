@@ -47,7 +47,7 @@ def check_install(url, folder):
     scripts = folder / "env" / ("Scripts" if os.name == "nt" else "bin")
     python, opscope = scripts / "python", scripts / "opscope"
     install = [python, "-m", "pip", "install", "--quiet", "--no-compile"]
-    run([*install, f"opscope @ {url}"], folder)
+    run([*install, url], folder)
     run([python, "-c", "import importlib.util as u; assert not u.find_spec('torch')"], folder)
 
     version = run(
