@@ -151,7 +151,8 @@ class HostActivity:
         host = self.trace.host
         # Older traces file the optimizer's labels as operators.
         labels = self.trace.names_where(lambda name: name.startswith("Optimizer."))[host.name]
-        return (host.kind >= Kind.OPERATOR) & (host.kind != Kind.HOST_COLLECTIVE) & ~labels
+        calls: Mask = (host.kind >= Kind.OPERATOR) & (host.kind != Kind.HOST_COLLECTIVE)
+        return calls & ~labels
 
     @cached_property
     def _runs_on_cpu(self) -> Mask:
