@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity
 
+from opscope.analyses.ops_columns import sort_column
 from opscope.capture.averages import KeyAverages
 from opscope.capture.instruments import Instruments, instruments_for
 from opscope.capture.recording import kind_in_use, opscope_header, quiet_kineto, untraceable
@@ -20,6 +21,10 @@ from opscope.devices.choose import best_device
 from opscope.devices.table import DeviceKind, kind_of
 from opscope.model.errors import UsageError
 from opscope.model.report import Notice
+from opscope.model.trace import Trace
+from opscope.readers.load import load
+
+_STACK_METRICS = {"self_cpu_us": "cpu", "self_device_us": "device"}
 
 
 class profile(torch.profiler.profile):  # noqa: N801
@@ -79,6 +84,40 @@ class profile(torch.profiler.profile):  # noqa: N801
         """
         self._saved_cycles()[-1].copy_to(Path(path))
 
+    def export_stacks(
+        self, path: str | os.PathLike[str], metric: str = "self_cpu_time_total"
+    ) -> None:
+        """Write folded stacks for a flame graph. Without ``with_stack`` they hold modules.
+
+        Args:
+            path: The file to write.
+            metric: ``self_cpu_time_total``, or ``self_device_time_total`` in any of torch's
+                spellings, such as ``self_xpu_time_total``.
+        """
+        from opscope.render.exports.export import export
+
+        weight = _STACK_METRICS.get(sort_column(metric))
+        if weight is None:
+            raise UsageError(
+                f"Stacks are weighed by self_cpu_time_total or self_device_time_total, not {metric}."
+            )
+        export(self._trace(), path, format="folded", metric=weight)
+
+    def export_memory_timeline(
+        self, path: str | os.PathLike[str], device: str | torch.device | None = None
+    ) -> None:
+        """Write memory use over time. It needs ``profile_memory``, but no shapes or stacks.
+
+        Args:
+            path: ``.html`` for the page of ``opscope memory``, with every device. ``.json``,
+                ``.json.gz`` and ``.raw.json.gz`` are torch's formats, with every byte in its
+                category for the unknown.
+            device: Whose memory to write. The default is the accelerator, if one was used.
+        """
+        from opscope.capture.memory_timeline import write_memory_timeline
+
+        write_memory_timeline(self._trace(), Path(path), None if device is None else str(device))
+
     def key_averages(
         self,
         group_by_input_shape: bool = False,
@@ -106,6 +145,11 @@ class profile(torch.profiler.profile):  # noqa: N801
             stack_depth=group_by_stack_n,
             warnings=notices,
         )
+
+    def _trace(self) -> Trace:
+        trace = load([cycle.path for cycle in self._saved_cycles()], cache=False)
+        trace.source = "the profile"
+        return trace
 
     def _saved_cycles(self) -> list[SavedTrace]:
         if self._has_unsaved_cycle:
