@@ -99,7 +99,7 @@ class profile(torch.profiler.profile):  # noqa: N801
         weight = _STACK_METRICS.get(sort_column(metric))
         if weight is None:
             raise UsageError(
-                f"Stacks are weighed by self_cpu_time_total or self_device_time_total, not {metric}."
+                f"Weigh stacks by self_cpu_time_total or self_device_time_total, not {metric}."
             )
         export(self._trace(), path, format="folded", metric=weight)
 
