@@ -156,8 +156,9 @@ def test_a_checkpoint_repeats_forward_work_as_backward(tmp_path, reentrant, stac
     }
 
 
-@pytest.mark.parametrize("stacks", [False, True])
-@pytest.mark.parametrize("compiled_first", [False, True])
+@pytest.mark.parametrize(
+    ("compiled_first", "stacks"), [(False, False), (True, False), (True, True)]
+)
 def test_a_compiled_model_is_one_row_and_is_compiled_once(tmp_path, compiled_first, stacks):
     torch.compiler.reset()
     graphs = []
@@ -167,14 +168,19 @@ def test_a_compiled_model_is_one_row_and_is_compiled_once(tmp_path, compiled_fir
         return graph
 
     model = torch.compile(Net(), backend=backend, fullgraph=True)
-    options = {"warmup": int(compiled_first), "with_stack": stacks and compiled_first}
-    trace = record(tmp_path, lambda: model(X).sum().backward(), steps=2, **options)
+
+    def step():
+        output = model(X)
+        output.sum().backward()
+
+    trace = record(tmp_path, step, steps=2, warmup=int(compiled_first), with_stack=stacks)
     model(X)
     assert len(graphs) == 1
     rows = module_rows(trace)
     assert list(rows) == [""]
     assert (rows[""]["calls"], rows[""]["compiled"]) == (2, True)
     assert rows[""]["backward_cpu_us"] > 0
+    assert list(line_rows(trace.narrow(name="aten::addmm"))) == ["output = model(X)"]
 
 
 def test_compiled_parts_and_functions_are_one_row_each(tmp_path):

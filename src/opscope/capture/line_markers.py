@@ -11,7 +11,7 @@ import inspect
 import linecache
 import sys
 from collections.abc import Callable
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ _LONGEST_TEXT = 200
 # A loop in plain Python runs millions of lines a second, and each marker takes memory.
 _MOST_MARKERS = 300_000
 _IMPORT = "_find_and_load"
+_COMPILED_CALL = "compile_wrapper"
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 #: A file and a line in it.
@@ -68,6 +69,7 @@ class LineMarkers(Instrument):
         self._plain_init: Any = None
         self._last_marker = ""
         self._marked = 0
+        self._in_compiled_call = False
 
     def start(self) -> None:
         """Begin marking."""
@@ -162,39 +164,43 @@ class LineMarkers(Instrument):
                 self._give_up()
 
     def _start_tracing(self) -> None:
-        mark = self._mark_if_new
-
-        def on_line(frame: FrameType, event: str, _: Any) -> Any:
-            # A frame keeps this function after the window closes, and may meet a later tracer.
-            if sys.gettrace() is not on_call:
-                frame.f_trace = None
-                return None
-            if event == "line":
-                mark(frame)
-            elif event == "return":
-                mark(_running_frame(frame.f_back))
-            return on_line
-
-        def on_call(frame: FrameType, event: str, _: Any) -> Any:
-            code: CodeType = frame.f_code
-            if not is_user_file(code.co_filename):
-                if code.co_name != _IMPORT:
-                    return None
-                frame.f_trace_lines = False
-                mark(None)
-            if code.co_flags & _RESUMABLE:  # It goes on in the middle of a line.
-                mark(frame)
-            return on_line
-
-        for tracer in (on_line, on_call):
-            hide_from_compiler(tracer, callees_too=True)
-        self._tracer = on_call
-        mark(_running_frame(sys._getframe()))
+        # One bound method, so that it can be told from another tracer.
+        self._tracer = self._on_call
+        self._mark_if_new(_running_frame(sys._getframe()))
         frame = user_frame(sys._getframe())
         while frame is not None:
-            frame.f_trace = on_line
+            frame.f_trace = self._on_line
             frame = user_frame(frame.f_back)
-        sys.settrace(on_call)
+        sys.settrace(self._tracer)
+
+    def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
+        if self._in_compiled_call:
+            return None
+        code = frame.f_code
+        if is_user_file(code.co_filename):
+            if code.co_flags & _RESUMABLE:  # It goes on in the middle of a line.
+                self._mark_if_new(frame)
+            return self._on_line
+        if code.co_name == _IMPORT:
+            self._mark_if_new(None)
+        elif code.co_name == _COMPILED_CALL:
+            # The lines of rewritten code mean little, so all of it counts for the call.
+            self._in_compiled_call = True
+        else:
+            return None
+        frame.f_trace_lines = False
+        return self._on_line
+
+    def _on_line(self, frame: FrameType, event: str, _: Any) -> Any:
+        # A frame keeps this function after the window closes, and may meet a later tracer.
+        if sys.gettrace() is not self._tracer:
+            frame.f_trace = None
+        elif event == "line":
+            self._mark_if_new(frame)
+        elif event == "return":
+            self._in_compiled_call = False
+            self._mark_if_new(_running_frame(frame.f_back))
+        return frame.f_trace
 
     def _give_up(self) -> None:
         sys.settrace(None)
@@ -206,3 +212,7 @@ class LineMarkers(Instrument):
             "Record fewer steps with --steps."
         )
         self.warnings.append(Notice("lines_not_marked", message))
+
+
+for _tracer in (LineMarkers._on_call, LineMarkers._on_line):
+    hide_from_compiler(_tracer, callees_too=True)
