@@ -12,7 +12,7 @@ from opscope.render.names import shorten, shorten_all
 
 _MOST_BARS = 16
 _MOST_TEXTS = 8
-_MOST_CATEGORY_TICKS = 40
+_MOST_CATEGORY_TICKS = 16
 _LONGEST_LABEL = 44
 _HEIGHT = 300
 _QUANTITIES = {Unit.MICROSECONDS: "Time", Unit.BYTES: "Size"}
@@ -127,8 +127,8 @@ class _Plot:
 
     def _category_axis(self, labels: list[str]) -> Figure:
         axis: Figure = {"type": "category", "categoryarray": labels, "showgrid": False}
-        if len(labels) <= _MOST_CATEGORY_TICKS:
-            axis["dtick"] = 1
+        # Left to itself, plotly skips names, and slowly measures every label of a long run.
+        axis["dtick"] = math.ceil(len(labels) / _MOST_CATEGORY_TICKS)
         if self.x.unit not in TEXT_UNITS:
             axis |= _titled(self.x.title)
         return axis
