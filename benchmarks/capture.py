@@ -5,6 +5,7 @@ change in the machine's speed reaches both, and each figure is the median ratio 
 Steps run on one thread and never wait, so they are timed by the whole process's CPU clock.
 """
 
+import math
 import os
 import statistics
 import subprocess
@@ -17,8 +18,10 @@ from pathlib import Path
 from benchmarks.processes import OPSCOPE
 from benchmarks.results import show
 from opscope.capture.options import MOST_STEP_TIMES
+from opscope.model.run import read_run
 
 BURST = 10  # One warm-up step, then a window.
+UNCOUNTED_BURSTS = 3
 WORKLOADS = {
     "mlp": "tiny MLP training",
     "transformer": "small transformer training",
@@ -57,6 +60,8 @@ def serve(workload, torch_options):
     from torch import profiler
 
     step = make_step(workload)
+    if hasattr(os, "sched_setaffinity"):  # Cores differ in speed, so both contenders get the same.
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     with ExitStack() as stack:
         after_step = tuple
         if torch_options in OPTIONS:
@@ -85,7 +90,11 @@ def burst(process):
 
 
 def paired_ratios(workload, flags, torch_options, rounds):
-    """Our step time over the peer's, for each pair of bursts after the first three."""
+    """Our step time over the peer's, for each pair of bursts after the first few.
+
+    Returns:
+        The ratios, and how many of them are of bursts whose steps opscope timed.
+    """
     contender = ["-m", "benchmarks.capture", workload]
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         ours, peer = (
@@ -96,7 +105,7 @@ def paired_ratios(workload, flags, torch_options, rounds):
                     stdout=subprocess.PIPE,
                     stderr=subprocess.DEVNULL,
                     text=True,
-                    env={**os.environ, "OMP_NUM_THREADS": "1"},
+                    env={**os.environ, "OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0"},
                 )
             )
             for command in (
@@ -104,7 +113,7 @@ def paired_ratios(workload, flags, torch_options, rounds):
                 [sys.executable, *contender, torch_options],
             )
         )
-        for _ in range(3):
+        for _ in range(UNCOUNTED_BURSTS):
             burst(ours), burst(peer)
         time.sleep(1)  # The launcher prints its report now.
         ratios = []
@@ -112,7 +121,9 @@ def paired_ratios(workload, flags, torch_options, rounds):
             order = (ours, peer) if number % 2 else (peer, ours)
             times = {process: burst(process) for process in order}
             ratios.append(times[ours] / times[peer])
-    return ratios
+        ours.communicate()
+        (record,) = read_run(Path(scratch, "run")).processes
+    return ratios, math.ceil(record.step_count / BURST) - UNCOUNTED_BURSTS
 
 
 def percent(ratios):
@@ -120,23 +131,28 @@ def percent(ratios):
 
 
 def outside_the_window(workload):
-    timed = MOST_STEP_TIMES // BURST - 3
+    early = MOST_STEP_TIMES // BURST - UNCOUNTED_BURSTS
     # Two processes of one program differ by a percent or so, from their memory layout alone.
-    pairs = [paired_ratios(workload, [], "plain", timed + 60) for _ in range(PAIRS[workload])]
-    for phase, bursts in (("while timed", slice(timed)), ("afterwards", slice(timed + 1, None))):
-        slower = statistics.median(percent(ratios[bursts]) for ratios in pairs)
-        show(f"{WORKLOADS[workload]}, {phase}: slower by", slower, "%", at_most=2)
+    pairs = [paired_ratios(workload, [], "plain", early + 60) for _ in range(PAIRS[workload])]
+    timed = statistics.median(percent(ratios[:count]) for ratios, count in pairs)
+    later = statistics.median(percent(ratios[count:]) for ratios, count in pairs)
+    share = statistics.mean(count / early for _, count in pairs)
+    name = WORKLOADS[workload]
+    first = share * timed + (1 - share) * later
+    show(f"{name}, first {MOST_STEP_TIMES:,} steps: slower by", first, "%", at_most=2)
+    show(f"  the {share:.0%} of them that are timed: slower by", timed, "%")
+    show(f"{name}, later steps: slower by", later, "%", at_most=2)
 
 
 def inside_the_window(workload):
     for name, flags in OPTIONS.items():
-        rounds, target = (3, None) if name == "stacks" else (9, 10)
-        slower = percent(paired_ratios(workload, [*EVERY_BURST, *flags], name, rounds))
+        rounds, target = (3, None) if name == "stacks" else (15, 10)
+        slower = percent(paired_ratios(workload, [*EVERY_BURST, *flags], name, rounds)[0])
         show(f"{WORKLOADS[workload]}, {name}: slower by", slower, "%", at_most=target)
 
 
 def main():
-    print(f"Steps outside the window, against plain Python; {MOST_STEP_TIMES:,} are timed")
+    print("Steps outside the window, against plain Python")
     for workload in WORKLOADS:
         outside_the_window(workload)
     print("Recorded steps, against torch.profiler with the same options")

@@ -93,6 +93,60 @@ def test_the_scripts_own_profiler_sees_everything_and_ours_waits(tmp_path):
     assert min(run.steps()) > 7
 
 
+def test_the_steps_that_a_waiting_profiler_marks_are_not_counted_twice(tmp_path):
+    script = """
+        plan = torch.profiler.schedule(wait=99, warmup=1, active=1)
+        with torch.profiler.profile(schedule=plan) as own:
+            for _ in range(12):
+                step()
+                own.step()
+    """
+    run = run_script(tmp_path, BACKWARD_LOOP, script)
+    assert len(run.steps()) == run.calls()["aten::addmm"] == 5
+    assert not straddling(run.ranges())
+
+
+def test_a_script_may_trace_its_model_inside_the_window(tmp_path):
+    script = """
+        model = torch.nn.Sequential(model).requires_grad_(False)
+        for _ in range(4): model(torch.ones(8))
+        for _ in range(8):
+            traced = torch.jit.trace(model, torch.ones(8))
+            assert "profiler" not in str(traced.inlined_graph)
+            model(torch.ones(8))
+    """
+    run = run_script(tmp_path, BACKWARD_LOOP, script)
+    assert run.done.returncode == 0, run.done.stderr
+    assert run.steps() == [3, 4, 5, 6, 7]
+
+
+def test_threads_that_step_at_once_never_share_a_window(tmp_path):
+    script = """
+        import threading
+        together = threading.Barrier(3)
+        def work():
+            for _ in range(30):
+                together.wait()
+                model(torch.ones(2, 8))
+        workers = [threading.Thread(target=work) for _ in range(3)]
+        for worker in workers: worker.start()
+        for worker in workers: worker.join()
+    """
+    run = run_script(tmp_path, BACKWARD_LOOP, script)
+    assert len(run.steps()) == run.calls()["aten::addmm"] == 5
+    assert not straddling(run.ranges())
+
+
+def test_a_new_thread_for_each_step_is_named_as_the_cause(tmp_path):
+    script = """
+        import threading
+        for _ in range(10):
+            worker = threading.Thread(target=step)
+            worker.start(); worker.join()
+    """
+    assert run_script(tmp_path, BACKWARD_LOOP, script).codes == ["other_thread"]
+
+
 def test_steps_on_another_thread_are_recorded_until_it_ends(tmp_path):
     script = """
         import threading

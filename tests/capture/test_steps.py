@@ -21,6 +21,11 @@ class Text(nn.Linear):
         for _ in range(tokens):
             self(x)
 
+class Listing(nn.Linear):
+    def parameters(self): return [self.weight]
+
+def is_wrapped(module): return module._compiled_call_impl is not None
+
 class Wrapping(torch.optim.SGD):
     def step(self):
         super().step()
@@ -35,7 +40,8 @@ for name, (step_on, every, source) in json.loads(sys.argv[1]).items():
         os.wait()
         continue
     found = []
-    StepFinder(found.append, step_on=StepOn.parse(step_on), every=every).install()
+    finder = StepFinder(found.append, step_on=StepOn.parse(step_on), every=every)
+    finder.install()
     exec(source)
     steps = [b for b in found if b is found[-1]]
     print(json.dumps([name, steps[0].description if steps else None, len(steps)]), flush=True)
@@ -105,6 +111,54 @@ CASES = {
     ),
     "generate": (("generate", 1, "for _ in range(3): model.generate(4)"), ("generate()", 3)),
     "any function": (("call:backward", 1, "for _ in range(3): backward()"), ("backward()", 3)),
+    "a model that overrides parameters": (
+        ("auto", 1, "m = Listing(2, 2)\nfor _ in range(3): m(x)"),
+        ("Listing.forward()", 3),
+    ),
+    "a quantised model": (
+        ("auto", 1, "m = torch.ao.nn.quantized.dynamic.Linear(2, 2)\nm(x[None])"),
+        ("Linear.forward()", 1),
+    ),
+    "tracing into a graph": (
+        (
+            "auto",
+            1,
+            "torch.jit.trace(other, x, check_trace=False)\n"
+            "torch.fx.symbolic_trace(nn.Sequential(other))\nother(x)",
+        ),
+        ("Sequential.forward()", 1),
+    ),
+    "once settled, a model's parts are not wrapped": (
+        ("auto", 1, "other(x); finder.settle(); other(x); assert not is_wrapped(other[0])"),
+        ("Sequential.forward()", 2),
+    ),
+    "once settled on a function, only what it calls is wrapped": (
+        (
+            "generate",
+            1,
+            "model.generate(2); finder.settle(); model.generate(2); assert not is_wrapped(other)",
+        ),
+        ("generate()", 2),
+    ),
+    "at rest, only a better boundary is heard": (
+        (
+            "auto",
+            1,
+            "backward(); finder.rest(); backward(); assert len(found) == 2\nsgd().step()",
+        ),
+        ("SGD.step()", 1),
+    ),
+    "the wrapper leaves after compiling, with no recompile": (
+        (
+            "auto",
+            1,
+            "graphs = []; other[0].register_forward_hook(lambda *_: None)\n"
+            "m = torch.compile(other, backend=lambda graph, _: graphs.append(1) or graph)\n"
+            "m(x); finder.settle(); m(x); assert not is_wrapped(other)\n"
+            "finder.rest(); m(x); assert graphs == [1] and not is_wrapped(m)",
+        ),
+        ("Sequential.forward()", 2),
+    ),
     "no steps": (("auto", 1, "x + x; loss(x, x)"), (None, 0)),
 }
 

@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ TRAINING = f"""
         with record_function("scripted"):
             return x.sum()
     with record_function("epoch"):
-        for _ in range(1100):
+        for _ in range(30):
             with record_function({LABEL!r}):
                 optimizer.zero_grad()
                 model(torch.ones(4, 8)).sum().backward()
@@ -78,9 +79,9 @@ def test_the_folder_holds_one_trace_the_page_and_a_small_record(training):
     assert (training.process.torch_version, training.process.device) == (torch.__version__, "cpu")
 
 
-def test_steps_after_the_window_are_timed_up_to_a_bound(training):
+def test_steps_after_the_window_are_timed(training):
     phases = [step.phase for step in training.process.steps]
-    assert phases == ["warmup"] * 3 + ["recorded"] * 5 + ["warmup"] + ["unprofiled"] * 991
+    assert phases == ["warmup"] * 3 + ["recorded"] * 5 + ["warmup"] + ["unprofiled"] * 21
 
 
 def test_an_earlier_run_is_never_overwritten(training, capsys):
@@ -91,12 +92,13 @@ def test_an_earlier_run_is_never_overwritten(training, capsys):
 
 
 def test_the_whole_schedule_is_reachable(tmp_path):
-    schedule = {"skip-first": 4, "wait": 1, "warmup": 2, "active": 2, "repeat": 2}
+    schedule = {"skip-first": 14, "wait": 1, "warmup": 2, "active": 2, "repeat": 2}
     flags = [word for name, value in schedule.items() for word in (f"--{name}", value)]
     run = run_script(
-        tmp_path, BACKWARD_LOOP, "for _ in range(20): step()", flags=[*flags, "--stacks"]
+        tmp_path, BACKWARD_LOOP, "for _ in range(30): step()", flags=[*flags, "--stacks"]
     )
-    assert run.steps() == [7, 8, 12, 13]
+    assert run.steps() == [17, 18, 22, 23]
+    assert [step.number for step in run.process.steps] == list(range(30))
     assert len(run.process.traces) == 2
     assert any(e.get("cat") == "python_function" for e in run.documents()[1]["traceEvents"])
 
@@ -108,6 +110,23 @@ def test_a_window_found_by_a_worse_boundary_is_replaced(tmp_path):
     assert run.calls()["AddmmBackward0"] == 5
     assert run.codes == ["boundary_changed"]
     assert len(list(run.folder.iterdir())) == 2
+
+
+def test_a_boundary_that_comes_too_late_leaves_the_earlier_window(tmp_path):
+    script = "for _ in range(14): model(torch.ones(2, 8))\ntime.sleep(0.3); step()"
+    run = run_script(tmp_path, BACKWARD_LOOP, script)
+    assert run.process.step_on == "Linear.forward()"
+    assert run.steps() == [3, 4, 5, 6, 7]
+    assert run.process.step_count == 15
+    assert "backward() turned up later" in run.done.stderr
+    assert len(list(run.folder.iterdir())) == 2
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs /dev/stdout")
+def test_a_report_on_stdout_is_printed_once(tmp_path):
+    script = "for _ in range(14): step()\ntime.sleep(1)"
+    run = run_script(tmp_path, BACKWARD_LOOP, script, flags=["--format=json", "-o", "/dev/stdout"])
+    assert json.loads(run.done.stdout)["totals"]["steps"] == 5
 
 
 def test_no_profile_only_retargets_and_times(tmp_path):

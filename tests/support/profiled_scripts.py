@@ -1,5 +1,6 @@
 import gzip
 import json
+import signal
 import subprocess
 import sys
 import textwrap
@@ -72,7 +73,12 @@ def start_script(folder, *parts, flags=(), **options):
     script = write_script(folder, *parts)
     command = [sys.executable, "-m", "opscope", "run", "--out", folder / "run", *flags, script]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    return subprocess.Popen(command, encoding="utf-8", **pipes, **options)
+    # A shell's background job ignores Ctrl-C, and would pass that on.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        return subprocess.Popen(command, encoding="utf-8", **pipes, **options)
+    finally:
+        signal.signal(signal.SIGINT, inherited)
 
 
 def straddling(ranges):

@@ -5,15 +5,17 @@ from __future__ import annotations
 import itertools
 import os
 import platform
+import statistics
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+import msgspec
 import torch
 
 from opscope.capture import shortfalls
 from opscope.capture.journal import JOURNAL_FOLDER, Journal, write_journal
-from opscope.capture.options import MOST_STEP_TIMES
+from opscope.capture.options import MOST_SHORT_STEP_TIMES, MOST_STEP_TIMES, SHORT_STEP_NS
 from opscope.capture.recording import Recording, distributed_info, kind_in_use
 from opscope.model.redirects import Redirect
 from opscope.model.report import Notice
@@ -30,6 +32,11 @@ class Ledger:
             torch_version=str(torch.__version__),
         )
         self.journal = Journal(record=self.record)
+        #: Whether no more unprofiled steps will be kept.
+        self.is_full = False
+        self._unprofiled_ns: list[int] = []
+        #: The record of a boundary that was replaced, until the new one has a window.
+        self._superseded: ProcessRecord | None = None
         self._folder = folder
         self._redirects = redirects
         # Process ids repeat across hosts and containers that share the folder.
@@ -42,15 +49,15 @@ class Ledger:
 
     def add_step(self, number: int, wall_ns: int, phase: str) -> None:
         """Count a step, and keep its time if there is room."""
+        steps = self.record.steps
         self.record.step_count += 1
-        room = MOST_STEP_TIMES * (2 if phase == "recorded" else 1)
-        if len(self.record.steps) < room:
-            self.record.steps.append(StepTime(number, wall_ns, phase))
-
-    @property
-    def is_full(self) -> bool:
-        """Whether no more unprofiled steps will be kept."""
-        return len(self.record.steps) >= MOST_STEP_TIMES
+        if not self.is_full or (phase == "recorded" and len(steps) < 2 * MOST_STEP_TIMES):
+            steps.append(StepTime(number, wall_ns, phase))
+        if phase == "unprofiled" and len(self._unprofiled_ns) < MOST_SHORT_STEP_TIMES:
+            self._unprofiled_ns.append(wall_ns)
+            if len(self._unprofiled_ns) == MOST_SHORT_STEP_TIMES:
+                self.is_full |= statistics.median(self._unprofiled_ns) < SHORT_STEP_NS
+        self.is_full |= len(steps) >= MOST_STEP_TIMES
 
     def save_window(self, recording: Recording, renames: Mapping[str, str]) -> None:
         """Write a window's trace into the run folder."""
@@ -58,6 +65,12 @@ class Ledger:
         self.record.traces.append(self._save(recording, self._folder, "window", renames))
         if recording.missed_the_device:
             self.warn(shortfalls.no_device_work(recording.kind.label))
+        superseded, self._superseded = self._superseded, None
+        if superseded is not None:
+            self.warn(shortfalls.boundary_changed(str(superseded.step_on), self._step_on))
+            self.journal.fallback_traces.clear()
+            for name in superseded.traces:
+                (self._folder / JOURNAL_FOLDER / name).unlink(missing_ok=True)
 
     def save_fallback(self, pieces: Sequence[Recording]) -> None:
         """Write the fallback where the launcher will look if nothing better turns up."""
@@ -71,15 +84,36 @@ class Ledger:
             self.warn(shortfalls.no_device_work(on_device[0].kind.label))
 
     def forget_steps(self) -> None:
-        """Delete what was recorded by a boundary that has been replaced."""
-        traces, self.record.traces = self.record.traces, []
-        self.record.steps.clear()
-        self.record.step_count = 0
-        self.journal.has_windows = self.journal.has_step_times = False
-        if traces:
+        """Count afresh for a new boundary. Earlier windows are set aside until it has its own."""
+        record = self.record
+        earlier = msgspec.structs.replace(record)
+        record.traces, record.steps, record.step_count = [], [], 0
+        self._unprofiled_ns.clear()
+        self.is_full = self.journal.has_windows = self.journal.has_step_times = False
+        if earlier.traces:
+            self._superseded = earlier
             self.write()
-        for name in traces:
-            (self._folder / name).unlink(missing_ok=True)
+            for name in earlier.traces:
+                (self._folder / name).rename(self._folder / JOURNAL_FOLDER / name)
+            self.journal.fallback_traces += earlier.traces
+            self.write()
+
+    def restore_superseded(self) -> None:
+        """Go back to the earlier boundary's windows, if the new one never had any."""
+        earlier, self._superseded = self._superseded, None
+        if earlier is None:
+            return
+        record = self.record
+        self.warn(shortfalls.late_boundary(str(earlier.step_on), self._step_on, record.step_count))
+        self.journal.fallback_traces.clear()
+        for name in earlier.traces:
+            (self._folder / JOURNAL_FOLDER / name).rename(self._folder / name)
+        record.step_on, record.traces = earlier.step_on, earlier.traces
+        record.steps, record.step_count = earlier.steps, earlier.step_count
+
+    @property
+    def _step_on(self) -> str:
+        return str(self.record.step_on)
 
     def describe(self) -> None:
         """Note the rank and the device, while the script still has them."""

@@ -15,9 +15,11 @@ from typing import Any
 
 from torch.autograd.profiler import record_function
 
-from opscope.devices.torch_internals import hide_from_compiler
+from opscope.capture.instruments import LABEL_PREFIX
+from opscope.devices.torch_internals import direct_label_calls, hide_from_compiler
 
 _NUMBERS = re.compile(r"\d+")
+_DIRECT_CALLS = direct_label_calls()
 
 
 class _Open(threading.local):
@@ -29,6 +31,8 @@ class OpenLabels:
     """Follows ``record_function`` on every thread."""
 
     def __init__(self) -> None:
+        #: Set while the script's own profiler runs.
+        self.script_is_profiling = False
         self._open = _Open()
         self._enter: Callable[..., Any] = record_function.__enter__
         self._exit: Callable[..., Any] = record_function.__exit__
@@ -43,14 +47,13 @@ class OpenLabels:
         if self._installed:
             return
         self._enter, self._exit = record_function.__enter__, record_function.__exit__
-        plain_enter: Callable[..., Any] = self._enter
         plain_exit: Callable[..., Any] = self._exit
 
         # TorchScript compiles this class, and finds its source through ``wraps``.
-        @functools.wraps(plain_enter)
+        @functools.wraps(self._enter)
         def enter(label: record_function) -> Any:
             self._open.labels.append(label)
-            return plain_enter(label)
+            return self._begin(label)
 
         @functools.wraps(plain_exit)
         def leave(label: record_function, *args: Any, **kwargs: Any) -> None:
@@ -60,7 +63,7 @@ class OpenLabels:
             if self._awaited is not None and self._awaited[0] is label:
                 self.flush()
 
-        hide_from_compiler(enter)
+        hide_from_compiler(enter, callees_too=True)
         hide_from_compiler(leave, callees_too=True)
         self._installed = (enter, leave)
         self._replace_methods(enter, leave)
@@ -120,10 +123,24 @@ class OpenLabels:
     def resume_ranges(self) -> None:
         """Begin this thread's labels anew, in a recording that has just started."""
         for label in self._open.labels:
-            self._enter(label)
+            self._begin(label)
+
+    def _begin(self, label: record_function) -> Any:
+        """A profiler of the script's marks steps even while it waits; they must not count twice."""
+        name = label.name
+        if self.script_is_profiling or not str(name).startswith("ProfilerStep#"):
+            return self._enter(label)
+        label.name = f"{LABEL_PREFIX}script's {name}"
+        try:
+            return self._enter(label)
+        finally:
+            label.name = name
 
     def begin_own(self, name: str) -> Callable[[], None]:
         """Begin a range of ours, and return what ends it."""
+        if _DIRECT_CALLS is not None:  # Cheaper, and unseen by the script's dispatch modes.
+            begin, end = _DIRECT_CALLS
+            return functools.partial(end, begin(name))
         label = record_function(name)
         self._enter(label)
         return functools.partial(self._exit, label, None, None, None)

@@ -12,6 +12,9 @@ from opscope.model.errors import UsageError
 AUTOMATIC_KINDS = ("optimizer", "backward", "forward")
 #: Later steps are timed only while they are recorded.
 MOST_STEP_TIMES = 1000
+#: Timing costs microseconds, which would show in steps shorter than this, so fewer are timed.
+SHORT_STEP_NS = 500_000
+MOST_SHORT_STEP_TIMES = 64
 
 
 class StepOn(msgspec.Struct, frozen=True):

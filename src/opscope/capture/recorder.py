@@ -43,6 +43,8 @@ class Recorder:
         self.step = 0
         #: Set while the script's own profiler runs.
         self.must_wait = False
+        #: Set once a window has been lost with the thread that began it.
+        self.lost_a_thread = False
         self._options = options
         self._schedule = options.schedule
         self._ledger = ledger
@@ -126,10 +128,22 @@ class Recorder:
         self._end_step_range = self._labels.begin_own(f"ProfilerStep#{self.step}")
         self._began_ns = perf_counter_ns()
 
+    def is_waiting(self, boundary: Boundary) -> bool:
+        """Whether the profiler is off, and the schedule leaves the next step alone as well."""
+        return (
+            boundary is self.boundary
+            and self.window is None
+            and self._fallback.running is None
+            and not self.is_over
+            and self._schedule.action(self._position + 1) is Action.NONE
+        )
+
     def time_step(self, now_ns: int) -> bool:
-        """The cheap path once the windows are saved; False if ``end_step`` has work to do."""
-        step = self.step + 1
-        if self._phase != "unprofiled" or not self._ledger.journal.has_step_times:
+        """The cheap path outside the windows; False if ``end_step`` has work to do."""
+        step, closed_at = self.step + 1, self._window_closed_at
+        if self._phase != "unprofiled":
+            return False
+        if closed_at is not None and step - closed_at <= _STEPS_AFTER_WINDOW:
             return False
         if self.must_wait or step & (step - 1) == 0:
             return False
@@ -158,11 +172,14 @@ class Recorder:
         fallback, ledger = self._fallback, self._ledger
         if fallback.running is None or fallback.running.thread == threading.get_ident():
             fallback.end()
+        ledger.restore_superseded()
         if ledger.record.traces or not self._options.profile or not (fallback.pieces or self.step):
             return
         ledger.save_fallback(fallback.pieces)
         if not self.step:
             ledger.warn(shortfalls.no_steps(seen, self._options))
+        elif self.lost_a_thread:
+            ledger.warn(shortfalls.BRIEF_THREADS)
         elif shortfalls.OWN_PROFILER not in ledger.record.warnings:
             ledger.warn(shortfalls.too_few_steps(self.step, self._fallback_steps, self._options))
         if fallback.is_capped:
@@ -233,9 +250,6 @@ class Recorder:
 
     def _adopt(self, boundary: Boundary) -> None:
         if self.boundary is not None:
-            if self._ledger.record.traces:
-                old = self.boundary.description
-                self._ledger.warn(shortfalls.boundary_changed(old, boundary.description))
             self._stop_window()
             self._ledger.forget_steps()
             self._labels.install()

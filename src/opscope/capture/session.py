@@ -214,12 +214,21 @@ class Session:
             self.finish()
         elif self._recorder.is_within_window(boundary):
             # Nothing starts or stops here, so a recorded step is spared the guard's cost.
-            self._recorder.next_recorded_step(now_ns)
+            try:
+                self._recorder.next_recorded_step(now_ns)
+            except RuntimeError as error:
+                self._give_up(error)
+            return
+        elif self._recorder.is_waiting(boundary) and self._recorder.time_step(now_ns):
             return
         if self._finished.is_set() or is_loader_worker() or not self._take_over_recording():
             return
         recorder = self._recorder
         with self._guarded():
+            if recorder.window is not None and recorder.window.thread != threading.get_ident():
+                return  # Another thread began it while this one waited for the lock.
+            if self._is_idle and boundary is not recorder.boundary and self._options.profile:
+                interrupts.before_termination(self.finish)
             recorder.end_step(boundary, now_ns)
             self._is_idle = recorder.is_over
             if self._is_idle:
@@ -261,10 +270,11 @@ class Session:
 
     def _on_thread_end(self) -> None:
         with self._guarded():
+            self._recorder.lost_a_thread |= self._recorder.window is not None
             self._recorder.cut_window("the thread that ran them ended")
 
     def _before_other_profiler(self) -> None:
-        self._recorder.must_wait = True
+        self._recorder.must_wait = self._labels.script_is_profiling = True
         if self._is_idle or not self._take_over_recording():
             return
         with self._guarded():
@@ -273,7 +283,7 @@ class Session:
             self._recorder.cut_window("the script started its own profiler")
 
     def _after_other_profiler(self) -> None:
-        self._recorder.must_wait = False
+        self._recorder.must_wait = self._labels.script_is_profiling = False
 
     def _before_fork(self) -> None:
         """A child would inherit the fallback and fill it for ever, so pause it if that is safe."""

@@ -77,6 +77,11 @@ OTHER_THREAD = Notice(
     "Steps ran on a thread that opscope could not record, because torch ties a recording to the "
     "thread that started it and that thread was busy. Run the steps on the main thread.",
 )
+BRIEF_THREADS = Notice(
+    "other_thread",
+    "Each thread that ran steps ended before it could be recorded, and torch ties a recording to "
+    "one thread, so the tables hold only the main thread's work. Run the steps on one thread.",
+)
 
 
 def boundary_changed(old: str, new: str) -> Notice:
@@ -85,6 +90,15 @@ def boundary_changed(old: str, new: str) -> Notice:
         "boundary_changed",
         f"Steps were first taken to end at {old}; then {new} turned up, and they were recorded "
         "again. To keep the first, give --step-on.",
+    )
+
+
+def late_boundary(old: str, new: str, steps: int) -> Notice:
+    """A better boundary turned up, but too late for a window."""
+    return Notice(
+        "fewer_steps",
+        f"{new} turned up later, but only for {counted(steps, 'step')}, too few to record. The "
+        f"tables cover the earlier steps, which end at {old}. To record it, give --step-on.",
     )
 
 

@@ -11,17 +11,19 @@ import functools
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from opscope.capture import root_calls
 from opscope.capture.frames import after_return, frames_from
 from opscope.capture.options import AUTOMATIC_KINDS, StepOn
 from opscope.devices.torch_internals import (
-    MODULE_CALL_SLOT,
-    compiler_has_run,
+    direct_children,
+    direct_tensors,
+    graph_is_being_traced,
     hide_from_compiler,
     in_backward,
 )
@@ -31,6 +33,7 @@ from opscope.devices.torch_internals import (
 _BACKWARDS_BEFORE_GIVING_UP = 256
 # Calls of another optimizer or model, with none of the chosen one, before it takes over.
 _CALLS_TO_TAKE_OVER = {"optimizer": 32, "forward": 8}
+_is_compiling = torch.compiler.is_compiling
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,6 @@ class Boundary:
 class _Depth(threading.local):
     optimizer = 0
     backward = 0
-    forward = 0
 
 
 class StepFinder:
@@ -80,38 +82,45 @@ class StepFinder:
         self._every = every
         self._count = 0
         self._depth = _Depth()
-        self._listening = False
+        #: The kinds of event that are still of interest.
+        self._heeded: tuple[str, ...] = ()
         self._settled = False
         self.optimizer_expected = False
         self._optimizer_numbers: dict[int, int] = {}
         self._source: Callable[[], Any] = lambda: None
         self._rival_calls: dict[int, int] = {}
-        self._watched_class: type | None = None
+        #: Of the outermost modules that the function given to ``call:`` has called.
+        self._called_classes: set[type] = set()
 
     def install(self) -> None:
         """Start watching. Optimizers built before this are not seen."""
-        self._listening = True
+        self._heeded = AUTOMATIC_KINDS
         self._watch_optimizers()
         self._watch_backward()
-        self._watch_modules(torch.nn.Module)
+        root_calls.report_to(before=self._before_module, after=self._after_module)
+        root_calls.watch([torch.nn.Module])
 
     def stop(self) -> None:
-        """Make no more calls. Wrappers stay, inert, since removing them could force recompiles."""
-        self._listening = False
-        self._watch_modules(None)
+        """Make no more calls. Functions stay wrapped, since the script may hold the wrappers."""
+        self._heeded = ()
+        root_calls.watch([])
 
     def settle(self) -> None:
         """Keep to the chosen model, so that other modules' calls cost nothing more."""
-        self._settled = True
-        if self._watched_class and self.boundary and self.boundary.kind == "forward":
+        was_settled, self._settled = self._settled, True
+        if was_settled or self.boundary is None or not root_calls.is_watching():
+            return
+        if self.boundary.kind == "call":
+            root_calls.watch(self._called_classes)
+        elif self.boundary.kind == "forward":
             model = self._source()
-            self._watch_modules(None if model is None else type(model))
+            root_calls.watch([] if model is None else [type(model)])
 
     def rest(self) -> None:
         """Stop reporting this boundary, and watch only for a better one."""
-        if self._wanted.kind != "auto" or (self.boundary and self.boundary.kind == "optimizer"):
-            self.stop()
-        self._watch_modules(None)
+        self.stop()
+        if self._wanted.kind == "auto" and self.boundary is not None:
+            self._heeded = AUTOMATIC_KINDS[: AUTOMATIC_KINDS.index(self.boundary.kind)]
 
     def forget(self, *, on_model: Callable[[], None] | None = None) -> None:
         """Start afresh, as a forked process must."""
@@ -137,7 +146,7 @@ class StepFinder:
 
         @functools.wraps(function)
         def watched(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or not self._listening or getattr(depth, kind):
+            if _is_compiling() or kind not in self._heeded or getattr(depth, kind):
                 return function(*args, **kwargs)
             setattr(depth, kind, 1)
             try:
@@ -150,38 +159,15 @@ class StepFinder:
         hide_from_compiler(watched)
         return watched
 
-    def _watch_modules(self, cls: type | None) -> None:
-        """See calls of this class's instances through the slot that ``Module.compile`` uses."""
-        if MODULE_CALL_SLOT is None or (self._watched_class and compiler_has_run()):
-            return  # Compiled code may depend on the wrapper that it saw.
-        if self._watched_class is torch.nn.Module:
-            setattr(torch.nn.Module, MODULE_CALL_SLOT[0], None)
-        elif self._watched_class is not None:
-            delattr(self._watched_class, MODULE_CALL_SLOT[0])
-        self._watched_class = cls
-        if cls is None:
-            return
-        slot, plain_call = MODULE_CALL_SLOT
-        depth = self._depth
-        only = self._wanted.which if self._wanted.kind == "forward" else None
+    def _before_module(self, module: torch.nn.Module) -> bool:
+        if self._awaiting_model and not graph_is_being_traced():
+            self._model_appeared()
+        wanted = self._wanted
+        return wanted.kind != "forward" or wanted.which in (None, type(module).__name__)
 
-        def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or depth.forward or not self._listening:
-                return getattr(module, plain_call)(*args, **kwargs)
-            if self._awaiting_model:
-                self._model_appeared()
-            if only is not None and type(module).__name__ != only:
-                return getattr(module, plain_call)(*args, **kwargs)
-            depth.forward = 1
-            try:
-                result = getattr(module, plain_call)(*args, **kwargs)
-            finally:
-                depth.forward = 0
+    def _after_module(self, module: torch.nn.Module) -> None:
+        if "forward" in self._heeded:
             self._ended("forward", module)
-            return result
-
-        hide_from_compiler(call)
-        setattr(cls, slot, call)
 
     def _optimizer_built(self) -> None:
         self.optimizer_expected = True
@@ -189,7 +175,7 @@ class StepFinder:
         if self._wanted.kind in ("optimizer", "backward") or (
             self._wanted.kind == "auto" and self.boundary is None
         ):
-            self._watch_modules(None)
+            root_calls.watch([])
 
     def _model_appeared(self) -> None:
         self._awaiting_model = False
@@ -201,6 +187,8 @@ class StepFinder:
         boundary = self.boundary
         if boundary and boundary.kind == "optimizer" and kind != "optimizer":
             return
+        if graph_is_being_traced():
+            return  # Nothing is computed for the script, and our ranges would join the graph.
         if in_backward() or (kind != "optimizer" and self._depth.optimizer):
             # An optimizer that steps from a gradient hook never ends a step.
             self.optimizer_expected &= kind != "optimizer"
@@ -208,7 +196,7 @@ class StepFinder:
         if self._awaiting_model:
             self._model_appeared()
         if self._wanted.kind == "call":
-            self._await_call()
+            self._await_call(kind, source)
         elif boundary and boundary.kind == kind and source is self._source():
             self._rival_calls.clear()
             self._count_boundary()
@@ -218,7 +206,7 @@ class StepFinder:
 
     def _is_wanted(self, kind: str, source: Any) -> bool:
         wanted = self._wanted
-        if kind == "forward" and not wanted.which and next(source.parameters(), None) is None:
+        if kind == "forward" and not wanted.which and not _has_weights(source):
             return False  # A loss or a transform.
         if wanted.kind == "auto":
             patience_spent = self.seen["backward"] > _BACKWARDS_BEFORE_GIVING_UP
@@ -252,21 +240,39 @@ class StepFinder:
         self._count = 0
         self._settled = False
         if boundary.kind in ("optimizer", "backward"):
-            self._watch_modules(None)
+            root_calls.watch([])
 
-    def _await_call(self) -> None:
+    def _await_call(self, kind: str, source: Any) -> None:
         """End a step when the outermost running call of the named function returns."""
         name = self._wanted.which
         calls = [frame for frame in frames_from(sys._getframe()) if frame.f_code.co_name == name]
         if calls:
+            if kind == "forward":
+                self._called_classes.add(type(source))
             if self.boundary is None:
                 self._choose(Boundary("call", f"{name}()"), None)
             after_return(calls[-1], "step", self._count_boundary)
 
     def _count_boundary(self) -> None:
         self._count += 1
-        if self._listening and self.boundary and self._count % self._every == 0:
+        if self._heeded and self.boundary and self._count % self._every == 0:
             self._on_step(self.boundary)
+
+
+def _has_weights(model: torch.nn.Module) -> bool:
+    """Scripts override ``parameters`` at will, and a quantised layer packs its weights away."""
+    return any(
+        direct_tensors(module, "parameters") or ".quantized." in type(module).__module__
+        for module in _with_descendants(model, set())
+    )
+
+
+def _with_descendants(module: torch.nn.Module, seen: set[int]) -> Iterator[torch.nn.Module]:
+    seen.add(id(module))
+    yield module
+    for child in direct_children(module).values():
+        if child is not None and id(child) not in seen:
+            yield from _with_descendants(child, seen)
 
 
 def _describe(kind: str, source: Any) -> str:
@@ -276,5 +282,11 @@ def _describe(kind: str, source: Any) -> str:
     return f"{type(model).__name__}.{'step' if kind == 'optimizer' else 'forward'}()"
 
 
-for _method in (StepFinder._ended, StepFinder._model_appeared, StepFinder._count_boundary):
+for _method in (
+    StepFinder._before_module,
+    StepFinder._after_module,
+    StepFinder._ended,
+    StepFinder._model_appeared,
+    StepFinder._count_boundary,
+):
     hide_from_compiler(_method, callees_too=True)

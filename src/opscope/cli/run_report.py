@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import io
 import shlex
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 from typing import TextIO
 
@@ -84,12 +85,18 @@ class Reporter:
         folder = self._folder
         with _contained():
             if self._reported == self._contents():
-                if self._args.output:  # By now it has more step times and redirect counts.
-                    self._emit(warnings=False)
+                self._update_file()
             elif folder.traces or not folder.run.options["profile"]:
                 self._report()
             else:
                 self._explain_absence()
+
+    def _update_file(self) -> None:
+        """By the end there are more step times and redirect counts. A stream gets one report."""
+        path = Path(self._args.output or "")
+        if path.is_file() and not path.is_symlink():
+            with redirect_stderr(io.StringIO()):  # Its warnings have been shown.
+                self._emit()
 
     def _contents(self) -> tuple[object, ...]:
         processes = self._folder.run.processes
@@ -101,7 +108,7 @@ class Reporter:
 
     def _report(self) -> None:
         self._reported = self._contents()
-        self._emit(warnings=True)
+        self._emit()
         place = shlex.quote(str(self._folder.path))
         if self._folder.traces:
             self._write_page()
@@ -116,7 +123,7 @@ class Reporter:
             write_page(self._folder.path, page, source=not self._args.no_source)
             say(f"wrote {page}")
 
-    def _emit(self, *, warnings: bool) -> None:
+    def _emit(self) -> None:
         run = self._folder.run
         if self._folder.traces:
             report = analyse(self._folder.path)
@@ -126,7 +133,7 @@ class Reporter:
         boundary = _boundary_note(run)
         report.notes = [*boundary, *report.notes]
         _add_redirects(report, [run])
-        if warnings and self._args.output:
+        if self._args.output:
             for note in boundary:
                 say(note)
         emit(report, self._args, self._stream)

@@ -208,3 +208,17 @@ def allow_on_lazy_parameters(wrapper: Any) -> None:
     allowed = getattr(torch.nn.UninitializedParameter, "_allowed_methods", [])
     if wrapper.__wrapped__ in allowed:
         allowed.append(wrapper)
+
+
+def graph_is_being_traced() -> bool:
+    """Whether ``torch.jit.trace`` or ``torch.fx`` is turning calls into a graph."""
+    tracer = sys.modules.get("torch.fx._symbolic_trace")
+    in_fx = getattr(tracer, "_is_fx_tracing_flag", False)
+    return bool(in_fx or torch.jit.is_tracing())  # type: ignore[attr-defined,no-untyped-call]
+
+
+def direct_label_calls() -> tuple[Callable[[str], Any], Callable[[Any], None]] | None:
+    """What begins and ends a ``record_function`` range without going through the dispatcher."""
+    begin = getattr(torch.autograd, "_record_function_with_args_enter", None)
+    end = getattr(torch.autograd, "_record_function_with_args_exit", None)
+    return None if begin is None or end is None else (begin, end)

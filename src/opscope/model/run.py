@@ -45,7 +45,7 @@ class ProcessRecord(msgspec.Struct, kw_only=True):
     step_on: str | None = None
     #: File names within the folder, one per recorded window.
     traces: list[str] = []
-    #: Steps seen. Once the windows are saved and ``steps`` is full, no more are watched for.
+    #: Steps seen. Once the windows are saved and enough are timed, no more are watched for.
     step_count: int = 0
     #: Of a long job, only the earliest steps.
     steps: list[StepTime] = []
