@@ -72,7 +72,10 @@ def _table(view: TableView, title: str, longest_name: int | None) -> nodes.table
         cells = zip(view.cells(column, longest_name), depths, strict=True)
         columns.append([_entry(cell, column, depth) for cell, depth in cells])
     group = nodes.tgroup(cols=len(columns))
-    group += [nodes.colspec(colwidth=1) for _ in columns]
+    # HTML and LaTeX size the columns themselves; the text builder wraps at these widths.
+    for column, entries in zip(view.columns, columns, strict=True):
+        texts = [column.title, *(entry.astext() for entry in entries)]
+        group += nodes.colspec(colwidth=max(map(len, texts)) + len('""'))
     group += nodes.thead("", nodes.row("", *map(_heading, view.columns)))
     group += nodes.tbody("", *(nodes.row("", *row) for row in zip(*columns, strict=True)))
     return nodes.table("", nodes.title(text=title), group, classes=["colwidths-auto"])
