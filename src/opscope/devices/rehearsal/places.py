@@ -13,6 +13,7 @@ from torch import Tensor
 
 from opscope.devices import torch_internals
 from opscope.devices.callers import Site
+from opscope.devices.rehearsal.carriers import carrier_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,12 +41,12 @@ _untyped_storage = Tensor.untyped_storage
 
 
 def storage_of(tensor: Tensor) -> Any:
-    """The storage that carries the tensor's mark, or None if it has none."""
+    """What carries the marks of the tensor's storage, or None if it has no storage."""
     try:
         if type(tensor) in _PLAIN:
-            return _untyped_storage(tensor)
+            return carrier_of(_untyped_storage(tensor))
         with torch_internals.without_torch_function():
-            return _untyped_storage(tensor)
+            return carrier_of(_untyped_storage(tensor))
     except RuntimeError:
         with torch_internals.without_torch_function():
             inner = torch_internals.underlying_tensor(tensor)
@@ -59,13 +60,13 @@ def place_of(tensor: Tensor) -> Place | None:
 
 def set_place(tensor: Tensor, place: Place | None) -> None:
     """Mark the tensor and all that shares its memory."""
-    mark_storage(storage_of(tensor), place)
+    if (storage := storage_of(tensor)) is not None:
+        setattr(storage, _MARK, place)
 
 
 def mark_storage(storage: Any, place: Place | None) -> None:
     """Mark every tensor that views this storage."""
-    if storage is not None:
-        setattr(storage, _MARK, place)
+    setattr(carrier_of(storage), _MARK, place)
 
 
 def place_new(result: Any, place: Place | None) -> None:
@@ -74,8 +75,8 @@ def place_new(result: Any, place: Place | None) -> None:
         return
     if isinstance(result, Tensor):
         storage = storage_of(result)
-        if getattr(storage, _MARK, None) is None:
-            mark_storage(storage, place)
+        if storage is not None and getattr(storage, _MARK, None) is None:
+            setattr(storage, _MARK, place)
     elif isinstance(result, tuple | list):
         for item in result:
             if item is not None and not isinstance(item, Tensor | tuple | list):
@@ -85,12 +86,13 @@ def place_new(result: Any, place: Place | None) -> None:
 
 def is_on_device(storage: Any) -> bool:
     """Whether a storage is known to be on the device."""
-    return bool(getattr(storage, _MARK, None) and getattr(storage, _MARK).on_device)
+    place = getattr(carrier_of(storage), _MARK, None)
+    return place is not None and place.on_device
 
 
 def set_likely_on_host(storage: Any) -> None:
     """Keep the place unknown, but tell a script that asks that it is the host."""
-    setattr(storage, _LIKELY_ON_HOST, True)
+    setattr(carrier_of(storage), _LIKELY_ON_HOST, True)
 
 
 def is_likely_on_host(tensor: Tensor) -> bool:
