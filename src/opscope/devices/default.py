@@ -62,7 +62,9 @@ class _Block:
 
 
 class _ThisThread(threading.local):
-    block: _Block | None = None
+    def __init__(self) -> None:
+        # Not a class attribute, which older versions of Dynamo take for a constant.
+        self.block: _Block | None = None
 
 
 class _Process:
