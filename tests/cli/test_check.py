@@ -46,6 +46,11 @@ def test_a_fault_says_where_the_tensor_came_from_and_how_to_fix_it(planted):
     assert "register_buffer" in message
 
 
+def test_moving_a_model_is_one_fault_whatever_its_size(planted):
+    line = line_of("planted.py", "nn.Linear(2, 2).cuda()  # error hard_coded_device")
+    assert dict(faults(planted[1], "line", "count"))[line] == 1
+
+
 def test_a_long_loop_is_stopped_and_stdout_is_the_scripts(planted):
     done, report = planted
     assert re.findall(r"^step (\d+)", done.stdout, re.MULTILINE) == list("01234")
@@ -91,9 +96,9 @@ def test_distilgpt2_raises_no_error(tmp_path):
 
 def test_a_crash_of_the_scripts_own_is_never_a_pass(tmp_path):
     (tmp_path / "script.py").write_text("import torch\nprint('mine')\n{}['missing']\n")
-    done = opscope("check", "--device", "xpu", "script.py", cwd=tmp_path, env={"COLUMNS": "300"})
+    done = opscope("check", "--device", "xpu", "./script.py", cwd=tmp_path, env={"COLUMNS": "300"})
     assert (done.returncode, done.stdout) == (1, "mine\n")
-    assert re.search(r"script_failed .*script\.py +3 .*KeyError: 'missing'", done.stderr)
+    assert re.search(r"script_failed +script\.py:3 .*KeyError: 'missing'", done.stderr)
     assert "crashed" in done.stderr
 
 

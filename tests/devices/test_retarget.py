@@ -1,12 +1,17 @@
 import json
 import math
+import runpy
+import sys
 
 import pytest
 import torch
 
+from opscope.analyses.redirects import redirect_table
 from opscope.devices.retarget import RetargetError, Retargeting
+from opscope.devices.retarget_source import explain_last_error
 from opscope.devices.stand_ins import distributed
 from opscope.devices.table import DeviceKind
+from opscope.model.redirects import Redirect
 from tests.support.commands import opscope
 from tests.support.device_scripts import SCRIPTS, line_of, plain_output, reported, torchrun
 
@@ -57,6 +62,40 @@ def test_what_has_no_equivalent_is_an_error_that_names_the_line(on_cpu):
     assert row["meaning"] == "unsupported"
 
 
+def test_is_cuda_is_true_only_where_the_script_would_raise_otherwise(on_cpu):
+    rows = (rows_at(on_cpu[1], "hard_coded.py", marker) for marker in ("# insists", "# chooses"))
+    assert [row["Tensor.is_cuda"]["meaning"] for row in rows] == ["same", "changed"]
+
+
+@pytest.mark.parametrize(
+    ("source", "calls"),
+    [
+        ('assert torch.ones(1).device.type == "cuda"', ["assert"]),
+        ('raise RuntimeError("PyTorch is not linked with support for xpu")', ["A call into torch"]),
+        ("assert torch.ones(1).dim() == 2", []),
+        ("{}['cuda']", []),
+    ],
+)
+def test_a_death_by_a_device_that_no_patch_saw_names_the_line(monkeypatch, tmp_path, source, calls):
+    script = tmp_path / "dies.py"
+    script.write_text(f"import torch\n{source}\n")
+    retargeting = Retargeting(torch.device("cpu"))
+    monkeypatch.setattr(sys, "excepthook", lambda *_: None)
+    explain_last_error(retargeting.target, retargeting.ended_at)
+    with pytest.raises((AssertionError, RuntimeError, KeyError)) as raised:
+        runpy.run_path(str(script))
+    sys.excepthook(raised.type, raised.value, raised.tb)
+    found = [(each.call, each.line, each.meaning) for each in retargeting.redirects()]
+    assert found == [(call, 2, "unsupported") for call in calls]
+
+
+def test_a_file_is_whole_in_data_and_short_for_people(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    spellings = f"{tmp_path}/./x.py", f"{tmp_path}/sub/../x.py"
+    (row,) = redirect_table(Redirect(call="f", file=file, line=3) for file in spellings).rows
+    assert (row["where"], row["file"], row["count"]) == ("x.py:3", str(tmp_path / "x.py"), 2)
+
+
 def test_without_the_flag_nothing_is_patched(tmp_path):
     script = tmp_path / "look.py"
     script.write_text(
@@ -70,7 +109,9 @@ def test_without_the_flag_nothing_is_patched(tmp_path):
 def test_two_ranks_that_name_nccl_train_as_their_gloo_twin(tmp_path):
     done, report = retargeted(tmp_path, "cpu", *torchrun("two_ranks.py", "cuda"))
     assert done.returncode == 0, done.stderr
-    assert float(done.stdout) == float(plain_output("two_ranks.py", "twin", tmp_path / "meet"))
+    # Some versions of gloo greet on stdout first.
+    twin = plain_output("two_ranks.py", "twin", tmp_path / "meet")
+    assert float(done.stdout.split()[-1]) == float(twin.split()[-1])
     backend = rows_at(report, "two_ranks.py", "# nccl")["init_process_group(nccl)"]
     assert (backend["count"], backend["meaning"]) == (2, "changed")
 

@@ -1,10 +1,12 @@
 """The report of a rehearsal, from what its processes found."""
 
 from collections.abc import Iterable, Sequence
+from os.path import normpath
 
 import msgspec
 
 from opscope.model.faults import ERROR, Fault, Rehearsed
+from opscope.model.paths import spell_place
 from opscope.model.report import Column, Notice, Report, Table
 from opscope.model.units import Unit, counted
 
@@ -28,8 +30,11 @@ EXIT_STATUS = Column(
 
 SEVERITY = Column("severity", "Severity", Unit.TEXT, "error or warning.")
 KIND = Column("kind", "Kind", Unit.TEXT, "The kind of fault.", drop_order=1)
-FILE = Column("file", "File", Unit.PATH, "The innermost file of yours on the stack.")
-LINE = Column("line", "Line", Unit.INDEX, "The line in that file.")
+WHERE = Column("where", "Where", Unit.PATH, "The file, from the working folder, and the line.")
+FILE = Column(
+    "file", "File", Unit.PATH, "The innermost file of yours on the stack.", data_only=True
+)
+LINE = Column("line", "Line", Unit.INDEX, "The line in that file.", data_only=True)
 MESSAGE = Column("message", "Fault and fix", Unit.TEXT, "What would go wrong, then the fix.")
 FIX = Column("fix", "Fix", Unit.TEXT, "The fix alone.", data_only=True)
 COUNT = Column("count", "Count", Unit.COUNT, "Times it happened, in all processes.", drop_order=2)
@@ -80,7 +85,7 @@ def check_report(processes: Sequence[Rehearsed], *, device: str, exit_status: in
             "loop, perhaps for want of what the loop makes. To tell, pass --steps all."
         )
         warnings.append(Notice("failed_after_stop", message))
-    columns = [SEVERITY, KIND, FILE, LINE, MESSAGE, FIX, COUNT, VIA]
+    columns = [SEVERITY, KIND, WHERE, FILE, LINE, MESSAGE, FIX, COUNT, VIA]
     return Report(
         f"Rehearsal for {device}",
         totals={
@@ -116,7 +121,11 @@ def _row(fault: Fault) -> dict[str, object]:
     in_library = fault.via and not fault.via.startswith("torch/")
     inside = f" (Inside {fault.via}.)" if in_library else ""
     message = f"{fault.message.rstrip('.')}.{inside} {fault.fix}"
-    return msgspec.structs.asdict(fault) | {"message": message}
+    return msgspec.structs.asdict(fault) | {
+        "message": message,
+        "file": fault.file and normpath(fault.file),
+        "where": spell_place(fault.file, fault.line),
+    }
 
 
 def _ending(processes: Sequence[Rehearsed], exit_status: int, stopped: bool) -> Fault | None:

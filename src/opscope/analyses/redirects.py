@@ -1,16 +1,21 @@
 """The calls that retargeting redirected, and where their meaning changed."""
 
 from collections.abc import Iterable
+from os.path import normpath
 
 import msgspec
 
+from opscope.model.paths import spell_place
 from opscope.model.redirects import Redirect
 from opscope.model.report import Column, Notice, Table
 from opscope.model.units import Unit
 
 CALL = Column("call", "Call", Unit.NAME, "The call that named another device.")
-FILE = Column("file", "File", Unit.PATH, "The innermost file of yours that led to the call.")
-LINE = Column("line", "Line", Unit.INDEX, "The line in that file.")
+WHERE = Column("where", "Where", Unit.PATH, "The file, from the working folder, and the line.")
+FILE = Column(
+    "file", "File", Unit.PATH, "The innermost file of yours that led to the call.", data_only=True
+)
+LINE = Column("line", "Line", Unit.INDEX, "The line in that file.", data_only=True)
 COUNT = Column("count", "Count", Unit.COUNT, "Times it was redirected, over all processes.")
 MEANING = Column(
     "meaning",
@@ -31,8 +36,9 @@ def merge_redirects(redirects: Iterable[Redirect]) -> list[Redirect]:
     """Add up the same redirect from several processes; those that changed meaning come first."""
     merged: dict[tuple[object, ...], Redirect] = {}
     for each in redirects:
-        key = (each.call, each.file, each.line, each.meaning, each.note)
-        first = merged.setdefault(key, msgspec.structs.replace(each, count=0))
+        file = each.file and normpath(each.file)
+        key = (each.call, file, each.line, each.meaning, each.note)
+        first = merged.setdefault(key, msgspec.structs.replace(each, file=file, count=0))
         first.count += each.count
     return sorted(
         merged.values(),
@@ -45,8 +51,11 @@ def redirect_table(redirects: Iterable[Redirect]) -> Table:
     return Table.from_rows(
         "redirects",
         "Redirected calls",
-        [CALL, FILE, LINE, COUNT, MEANING, NOTE, VIA],
-        map(msgspec.structs.asdict, merge_redirects(redirects)),
+        [CALL, WHERE, FILE, LINE, COUNT, MEANING, NOTE, VIA],
+        (
+            msgspec.structs.asdict(each) | {"where": spell_place(each.file, each.line)}
+            for each in merge_redirects(redirects)
+        ),
         default_limit=None,
     )
 
@@ -56,7 +65,7 @@ def redirect_warnings(redirects: Iterable[Redirect]) -> list[Notice]:
     places: dict[tuple[str, str], list[str]] = {}
     for each in merge_redirects(redirects):
         if each.meaning != "same":
-            where = f" at {each.file}:{each.line}" if each.file else ""
+            where = f" at {spell_place(each.file, each.line)}" if each.file else ""
             places.setdefault((each.meaning, each.note or ""), []).append(each.call + where)
     return [
         Notice(f"retarget_{meaning}", f"{_some_of(calls)}: {note}")

@@ -27,7 +27,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         required=True,
         type=lambda text: text.partition(":")[0],
         choices=("xpu", "cuda", "mps", "cpu"),
-        help="the only device that the script will find",
+        metavar="D",
+        help="the only device that the script will find: xpu, cuda, mps or cpu",
     )
     parser.add_argument(
         "--steps",

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import ast
+import linecache
 import sys
+from functools import cache
+from os.path import normpath
 from types import FrameType
 from typing import NamedTuple
 
@@ -20,7 +24,7 @@ class Site(NamedTuple):
     via: str | None = None
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}" if self.file else "an unknown line"
+        return f"{normpath(self.file)}:{self.line}" if self.file else "an unknown line"
 
 
 def module_of(frame: FrameType) -> str:
@@ -64,3 +68,12 @@ def site_of(frame: FrameType) -> Site:
         return Site(acting.f_code.co_filename, acting.f_lineno)
     library = acting.f_code.co_filename.replace("\\", "/").rpartition("-packages/")[2]
     return Site(user.f_code.co_filename, user.f_lineno, f"{library}:{acting.f_lineno}")
+
+
+@cache
+def source_tree(file: str) -> ast.Module:
+    """A file's syntax tree; an empty one if its source cannot be had."""
+    try:
+        return ast.parse("".join(linecache.getlines(file)))
+    except (SyntaxError, ValueError):
+        return ast.parse("")

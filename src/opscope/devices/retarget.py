@@ -17,6 +17,7 @@ import torch
 from opscope.devices import choose
 from opscope.devices.callers import Site, caller, is_users, site_of
 from opscope.devices.patching import Patches
+from opscope.devices.retarget_source import accept_numbered_devices, explain_last_error
 from opscope.devices.retarget_tensors import retarget_tensor_calls
 from opscope.devices.stand_ins.install import install_stand_ins
 from opscope.devices.stand_ins.policy import ANY_ACCELERATOR, Policy, source_of
@@ -93,6 +94,11 @@ class Retargeting(Policy):
         site = self._count(call, "unsupported", advice)
         raise RetargetError(f"{site}: {call} cannot be retargeted to {self.target}: {advice}")
 
+    def ended_at(self, site: Site, call: str, why: str) -> None:
+        """Record that the script died at a line that could not be retargeted."""
+        with self._lock:
+            self._counts[call, site, "unsupported", why] += 1
+
     def _count(self, call: str, meaning: str, note: str | None) -> Site:
         site = site_of(caller())
         if site.via is not None and torch.compiler.is_compiling():
@@ -123,6 +129,8 @@ def install_retargeting(target: str) -> Retargeting:
     patches = Patches()
     install_stand_ins(patches, retargeting)
     retarget_tensor_calls(patches, retargeting)
+    accept_numbered_devices(retargeting)
+    explain_last_error(device, retargeting.ended_at)
     choose.interpreters.append(
         lambda spec: device if spec == "auto" else retargeting.route("opscope's device=", spec)
     )

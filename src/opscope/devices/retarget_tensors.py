@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from opscope.devices.callers import caller, is_torch, is_users
 from opscope.devices.default import FACTORIES, UNSEEN_FACTORIES
 from opscope.devices.patching import Function, Patches
+from opscope.devices.retarget_source import insists_on
 from opscope.devices.stand_ins.legacy import parse_legacy_type
 from opscope.devices.stand_ins.policy import Policy, spell
 from opscope.devices.stand_ins.precision import HALF_ON_CPU, HALF_TYPES
@@ -27,6 +28,7 @@ def retarget_tensor_calls(patches: Patches, policy: Policy) -> None:
     calls = _TensorCalls(policy)
     factories = [(owner, name) for owner, names in FACTORIES.items() for name in names]
     factories += [*UNSEEN_FACTORIES, *((torch, name) for name in _ALSO_TAKE_A_DEVICE)]
+    factories.append((torch.nested, "as_nested_tensor"))
     for owner, name in factories:
         patches.wrap(owner, name, partial(calls.factory, f"{owner.__name__}.{name}"))
     for name in _NEW:
@@ -115,12 +117,16 @@ class _TensorCalls:
 
 
 def _notice_question(patches: Patches, policy: Policy, name: str, source: str) -> None:
-    """``x.is_cuda`` stays truthful, since it guards kernels; but the user hears of it."""
+    """``x.is_cuda`` stays truthful, since it guards kernels, unless the line raises without it."""
     read = getattr(Tensor, name).__get__
     change = f"it is False on {policy.target.type}, so code that tests it takes its other branch."
 
     def answer(tensor: Tensor) -> Any:
-        if is_users(caller()):
+        frame = caller()
+        if is_users(frame):
+            if policy.lives_on(tensor, source) and insists_on(frame, name):
+                policy.note(f"Tensor.{name}", policy.target.type)
+                return True
             policy.note(f"Tensor.{name}", policy.target.type, change)
         return read(tensor)
 

@@ -58,6 +58,21 @@ def saved_on_cuda(x):
         torch.serialization.location_tag = tag
 
 
+def numbered(given):
+    device = given if isinstance(given, torch.device) else torch.device(given)
+    assert type(pickle.loads(pickle.dumps(device))) is torch.device
+    return device
+
+
+def insisting(x):
+    x = x.cuda()
+    assert x.is_cuda  # insists
+    if not all(each.is_cuda for each in [x]):
+        raise ValueError("CUDA only")
+    assert not x.cpu().is_cuda
+    return x * 0 if x.is_cuda else x  # chooses
+
+
 way("cuda", lambda x: x.cuda())
 way("cuda_index", lambda x: x.cuda(0, non_blocking=True))
 way("xpu", lambda x: x.xpu())
@@ -65,6 +80,9 @@ way("to_string", lambda x: x.to("cuda:0", torch.float32))
 way("to_mps", lambda x: x.to("mps"))
 way("to_device", lambda x: x.to(device=torch.device("cuda", 0), non_blocking=True))
 way("to_integer", lambda x: x.to(0))
+way("numbered_device", lambda x: x.to(numbered(0)).to(numbered(torch.device("cuda"))))
+way("insisting", insisting)
+way("nested", lambda x: torch.nested.as_nested_tensor([x], device="cuda")[0])
 way("to_own_index", lambda x: x.to(x.cuda().get_device()))
 way("factory", lambda x: x + torch.ones(4, device="cuda"), lambda x: x + 1)
 way("factory_integer", lambda x: x + torch.full((4,), 1.0, device=0), lambda x: x + 1)
@@ -182,6 +200,10 @@ def device_module():
     assert torch.cuda.memory_stats()["allocated_bytes.all.peak"] > 0
     assert torch.cuda.mem_get_info()[1] == total
     assert torch.cuda.get_device_name()
+    assert torch.get_device_module(torch.accelerator.current_accelerator()).max_memory_allocated()
+    assert stream.priority == 0
+    torch.backends.cuda.enable_math_sdp(False)
+    nn.functional.scaled_dot_product_attention(x, x, x)
     return loss
 
 

@@ -76,6 +76,9 @@ REFUSED = [
     lambda: torch.stack([there(), host()]),  # refused
     lambda: torch.where(host(3) > 0, there(3), there(3)),  # refused
     lambda: there(3).masked_fill(host(3) > 0, 0),  # refused
+    lambda: there(1).masked_fill(host(1) > 0, 0),  # refused
+    lambda: there(3).index_select(0, index()[:1]),  # refused
+    lambda: F.binary_cross_entropy_with_logits(there(2), there(2), pos_weight=host(1)),  # refused
     lambda: host(3)[index(device)],  # refused
     lambda: there(3).index_select(0, index()),  # refused
     lambda: there(3).gather(0, index()),  # refused

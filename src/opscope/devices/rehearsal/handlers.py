@@ -7,12 +7,10 @@ program, or one that only reports the error, is not an answer to it.
 from __future__ import annotations
 
 import ast
-import linecache
 from collections.abc import Iterator, Sequence
-from functools import cache
 from types import FrameType
 
-from opscope.devices.callers import is_torch, is_users
+from opscope.devices.callers import is_torch, is_users, source_tree
 
 _MOST_STATEMENTS_IN_A_PROBE = 8
 _TRAINING = {"backward", "step"}
@@ -49,21 +47,13 @@ def handler_for(frame: FrameType | None, error: Exception, *, must_move: bool) -
     return None
 
 
-@cache
-def _parse(file: str) -> ast.Module | None:
-    try:
-        return ast.parse("".join(linecache.getlines(file)))
-    except (SyntaxError, ValueError):
-        return None
-
-
 def _enclosing(frame: FrameType) -> list[ast.AST]:
     """The blocks whose body holds the frame's line, innermost first, out to its function."""
     line = frame.f_lineno
-    tree = _parse(frame.f_code.co_filename)
+    tree = source_tree(frame.f_code.co_filename)
     blocks = [
         node
-        for node in (ast.walk(tree) if tree and line else ())
+        for node in (ast.walk(tree) if line else ())
         if isinstance(node, ast.Try | ast.With | ast.FunctionDef | ast.AsyncFunctionDef)
         and node.body[0].lineno <= line <= (node.body[-1].end_lineno or 0)
     ]

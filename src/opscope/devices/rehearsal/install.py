@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ from opscope.devices.rehearsal.policy import Rehearsal
 from opscope.devices.rehearsal.reporter import Reporter
 from opscope.devices.stand_ins.install import install_stand_ins
 from opscope.devices.stand_ins.legacy import HOST_TYPES, legacy_type
+from opscope.devices.stand_ins.policy import spell
 
 
 def install_rehearsal(played: str, ledger: Ledger) -> None:
@@ -35,6 +37,7 @@ def install_rehearsal(played: str, ledger: Ledger) -> None:
     _mark_what_no_mode_sees(patches, rehearsal)
     _mark_loaded_tensors(patches, rehearsal)
     _mark_batches(patches, rehearsal)
+    _send_modules_whole(patches, rehearsal)
     choose.interpreters.append(
         lambda spec: (
             rehearsal.seen_device if spec == "auto" else rehearsal.route("opscope's device=", spec)
@@ -67,6 +70,17 @@ def install_rehearsal(played: str, ledger: Ledger) -> None:
     tracking: Any = Tracking(rehearsal)
     carry_into_threads(patches, lambda: tracking.__enter__)
     tracking.__enter__()
+
+
+def _send_modules_whole(patches: Patches, rehearsal: Rehearsal) -> None:
+    """``model.cuda()`` is one fault, however many parameters the model has."""
+
+    def send(source: str, original: Function, module: torch.nn.Module, device: Any = None) -> Any:
+        routed = rehearsal.route(f"Module.{source}", spell(source, device))
+        return torch.nn.Module.to(module, routed)
+
+    for source in rehearsal.foreign:
+        patches.around(torch.nn.Module, source)(partial(send, source))
 
 
 def _move_inputs(wrapper: torch.nn.Module, device: Any) -> None:

@@ -64,6 +64,12 @@ _ARITHMETIC = _names("""
 # In other calls, a tensor with one element may be standing for a Python number.
 _LAYERS = _names("matmul mm bmm linear embedding cross_entropy nll_loss mse_loss")
 _TAKE_ONLY_TENSORS = _JOINS | _ARITHMETIC | _LAYERS | RECURRENT
+# In these, only a tensor without dimensions may be: a batch of one is still a tensor.
+_TAKE_BATCHES_OF_ONE = _names("""
+    where masked_fill masked_select clamp clip lerp addcmul addcdiv addmm baddbmm einsum prelu
+    index_select index_add gather scatter scatter_add l1_loss smooth_l1_loss huber_loss kl_div
+    binary_cross_entropy binary_cross_entropy_with_logits
+""")
 
 
 def _stem(name: str) -> str:
@@ -87,7 +93,8 @@ def forbidden_mix(name: str, operands: Sequence[Operand]) -> tuple[Operand, Oper
         tensor, place = operand
         if place is None or tensor.is_nested or tensor.numel() == 0:
             continue
-        if tensor.numel() == 1 and not strict and (position > 0 or tensor.dim() == 0):
+        is_tensor = strict or (tensor.dim() > 0 and (position == 0 or stem in _TAKE_BATCHES_OF_ONE))
+        if tensor.numel() == 1 and not is_tensor:
             continue
         if place.on_device:
             device = device or operand

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from opscope.devices import torch_internals
-from opscope.devices.callers import caller, is_torch, module_of
+from opscope.devices.callers import caller, is_torch, is_users, module_of
 from opscope.devices.patching import Function, Patches, with_constructor
 from opscope.devices.stand_ins.host import HostAnswers, InOrderStream, no_effect
 from opscope.devices.stand_ins.policy import ANY_ACCELERATOR, NOT_ANSWERED, Policy, source_of
@@ -49,11 +49,25 @@ def replace_device_modules(patches: Patches, policy: Policy) -> None:
     if not policy.kind.is_accelerator:
         _DeviceModule(patches, policy, host, ANY_ACCELERATOR).replace()
         _replace_generic_classes(patches, policy, host)
+        if policy.seen_device.type == "cpu" and policy.stands_for(ANY_ACCELERATOR):
+            _complete_cpu_module(patches, host)
 
     @patches.around(torch.Tensor, "record_stream")
     def record_stream(original: Function, tensor: torch.Tensor, stream: Any) -> None:
         if not isinstance(stream, InOrderStream):
             original(tensor, stream)
+
+
+def _complete_cpu_module(patches: Patches, host: HostAnswers) -> None:
+    """Told that the CPU is its accelerator, a script expects more of ``torch.cpu``."""
+    known = host.table()
+
+    def look_up(name: str) -> Any:
+        if name in known and is_users(caller()) and hasattr(torch.cuda, name):
+            return getattr(torch.cuda, name)
+        raise AttributeError(f"module 'torch.cpu' has no attribute {name!r}")
+
+    patches.set(torch.cpu, "__getattr__", look_up)
 
 
 def _replace_generic_classes(patches: Patches, policy: Policy, host: HostAnswers) -> None:

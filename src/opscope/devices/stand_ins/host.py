@@ -79,6 +79,8 @@ class ClockEvent:
 class InOrderStream(nullcontext["InOrderStream"]):
     """The one queue of a target without streams."""
 
+    priority = 0
+
     def __init__(self, policy: Policy) -> None:
         super().__init__(self)
         self._policy = policy

@@ -84,6 +84,13 @@ def _keep_plain_attention(patches: Patches, policy: Policy) -> None:
             listed.append(attention.SDPBackend.MATH)
         return original(listed, *args, **kwargs)
 
+    @patches.around(torch.backends.cuda, "enable_math_sdp")
+    def enable_math_sdp(original: Function, enabled: bool) -> None:
+        if not enabled and policy.stands_for(ANY_ACCELERATOR) and not is_torch(caller()):
+            policy.note("enable_math_sdp", policy.seen_device.type, _OTHER_ATTENTION)
+        else:
+            original(enabled)
+
 
 def _autocast_state(policy: Policy, name: str, original: Function) -> Function:
     def state(*args: Any, **kwargs: Any) -> Any:
