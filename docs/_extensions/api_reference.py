@@ -26,7 +26,7 @@ _RETURNED = (
 _MEMBERS = {
     "Trace": "narrow",
     "Page": "render, save",
-    "profile": "export_chrome_trace, key_averages",
+    "profile": "key_averages, export_chrome_trace, export_stacks, export_memory_timeline",
     "Table": "rows, head, to_pandas, to_polars",
 }
 # Users construct only these, so only these show their arguments.

@@ -77,7 +77,7 @@ def test_every_public_name_is_described(described):
 
 
 @pytest.mark.parametrize(
-    ("name", "for_analyses_only"),
+    ("name", "internal"),
     [
         ("Report", set()),
         ("Table", {"from_rows"}),
@@ -85,14 +85,14 @@ def test_every_public_name_is_described(described):
         ("profile", {"prepare_trace", "start_trace", "stop_trace"}),
     ],
 )
-def test_every_public_method_is_described(described, name, for_analyses_only):
+def test_every_public_method_is_described(described, name, internal):
     methods = {
         key
         for key, value in vars(getattr(opscope, name)).items()
         if not key.startswith("_") and (inspect.isroutine(value) or isinstance(value, property))
     }
     missing = {method for method in methods if not described.get(f"opscope.{name}.{method}")}
-    assert missing == for_analyses_only
+    assert missing == internal
 
 
 @pytest.mark.parametrize(

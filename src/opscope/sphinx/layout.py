@@ -66,7 +66,7 @@ def _bullets(items: Iterable[str]) -> nodes.bullet_list:
 
 
 def _table(view: TableView, title: str, longest_name: int | None) -> nodes.table:
-    columns = []
+    columns: list[list[nodes.entry]] = []
     for column in view.columns:
         depths = [0] * len(view.rows) if columns else view.depths
         cells = zip(view.cells(column, longest_name), depths, strict=True)
