@@ -28,7 +28,7 @@ def test_a_long_script_with_no_steps_is_capped(tmp_path):
     assert "aten::eye" in (tmp_path / "report.json").read_text()
 
 
-def test_memory_that_the_script_takes_does_not_count_against_the_cap(tmp_path):
+def test_a_script_that_takes_memory_is_recorded_whole_with_its_lines(tmp_path):
     script = """
         import time, torch
         held = []
@@ -37,8 +37,9 @@ def test_memory_that_the_script_takes_does_not_count_against_the_cap(tmp_path):
             time.sleep(0.06)
         torch.eye(2)
     """
-    run = run_script(tmp_path, script)
+    run = run_script(tmp_path, script, flags=["--stacks"])
     assert len(run.process.traces) > 1
     assert run.calls()["aten::ones"] == 10
     assert run.calls()["aten::eye"] > 0
+    assert run.calls()[f"opscope::line {tmp_path / 'train.py'}:5"] >= 10
     assert run.codes == ["no_steps"]

@@ -20,6 +20,7 @@ INTROSPECTION = """
     [
         (["train.py"], ["train.py"]),
         (["-m", "train"], ["-m", "train"]),
+        (["-c", "import train"], ["-c", "import train"]),
         (["--", sys.executable, "train.py"], ["train.py"]),
     ],
 )

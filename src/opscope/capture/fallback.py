@@ -38,8 +38,8 @@ class Fallback:
         self.is_capped = False
         #: Set when the next piece should differ from the running one.
         self.is_stale = False
-        #: Off until a model appears. Imports and compiling make millions of Python calls.
-        self.with_lines = self.with_stacks = False
+        #: Off until a model appears: imports and compiling make millions of Python calls.
+        self.with_stacks = False
         self._options = options
         self._labels = labels
         self._ask_for_check = ask_for_check
@@ -55,7 +55,7 @@ class Fallback:
             kind,
             shapes=options.shapes,
             memory=options.memory,
-            lines=self.with_lines,
+            lines=options.stacks,
             stacks=self.with_stacks,
         )
         self.running.start()

@@ -31,10 +31,10 @@ _RELAYED = [
 
 
 def add_command_arguments(parser: argparse.ArgumentParser) -> None:
-    """Add ``script.py ARGS``, ``-m MODULE ARGS`` and ``-- COMMAND``."""
-    parser.add_argument(
-        "-m", dest="as_module", action="store_true", help="run a module, as python -m does"
-    )
+    """Add ``script.py ARGS``, ``-m MODULE ARGS``, ``-c CODE ARGS`` and ``-- COMMAND``."""
+    for flag, what in (("-m", "a module"), ("-c", "code")):
+        text = f"run {what}, as python {flag} does"
+        parser.add_argument(flag, dest="python_flag", action="store_const", const=flag, help=text)
     parser.add_argument(
         "script",
         nargs=argparse.REMAINDER,
@@ -53,8 +53,8 @@ def command_from(args: argparse.Namespace) -> list[str]:
             f"Nothing to run. Give a script, -m MODULE or -- COMMAND: opscope {args.subcommand} "
             "train.py"
         )
-    if args.as_module:
-        return [sys.executable, "-m", *words]
+    if args.python_flag:
+        return [sys.executable, args.python_flag, *words]
     program = shutil.which(words[0])
     is_script = words[0] == "-" or Path(words[0]).exists()
     if program and (is_command or not is_script):

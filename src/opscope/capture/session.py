@@ -144,7 +144,7 @@ class Session:
             return
         with self._guarded():
             self._labels.install()
-            stacks = self._fallback.with_lines = self._fallback.is_stale = self._options.stacks
+            stacks = self._fallback.is_stale = self._options.stacks
             may_compile = self._finder.optimizer_expected or "torch._dynamo" in sys.modules
             self._fallback.with_stacks = stacks and not may_compile
             if self._fallback.running is None:
