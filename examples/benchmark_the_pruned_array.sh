@@ -17,6 +17,8 @@ opscope devices
 #
 # The sizes here are small, so that it takes seconds. Leave them out for FBGEMM's own: 100 tables,
 # 100,000 kept rows each, and batches of 2,048. `--device all` runs on each device in turn.
+# Where FBGEMM is installed, it is timed alongside. It can win on requests as small as these, since
+# its fixed cost is lower: the [figures](/benchmarks.md) are for full-sized ones.
 
 # %%
 sizes=(--num-tables 10 --num-embeddings 10000 --batch-size 512)
@@ -39,6 +41,8 @@ opscope bench pruned-array "${sizes[@]}" -o opscope-runs/default.json
 # :command: diff
 # :table: results
 # ```
+#
+# FBGEMM's code is the same on both sides, so any change in its row is the machine's noise.
 #
 # See [benchmarking](/benchmarking.md) for your own cases, and [pruned lookups](/pruning.md) for the
 # operators.

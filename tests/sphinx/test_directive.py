@@ -69,7 +69,7 @@ def site(tmp_path_factory):
     pages["diff.rst"] = page('trace.json "with space.json"', {"command": "diff"})
     pages["myst.md"] = "---\norphan: true\n---\n```{opscope} trace.json\n```\n"
     source = project(tmp_path_factory.mktemp("site"), pages)
-    sample().write(source / "with space.json")
+    (source / "with space.json").write_text(json.dumps(sample().document())[:-20])
     built = build_in(source, "html")
     assert built.problems == ""
     built.source = source
@@ -96,8 +96,11 @@ def test_figures_are_the_traces_own(site):
     assert site.tree("chosen").next_node(nodes.title).astext() == "Mine"
 
 
-def test_diff_takes_two_paths(site):
-    assert "Verdict" in site.tree("diff").astext()
+def test_diff_takes_two_paths_and_names_them_as_the_page_does(site):
+    text = site.tree("diff").astext()
+    assert "Verdict" in text
+    assert "with space.json" in text
+    assert str(site.source) not in text
 
 
 def test_markdown_pages_get_the_same_tables(site):

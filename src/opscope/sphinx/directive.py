@@ -1,5 +1,6 @@
 """Reading the directive's paths and options, and tying its page to the files behind them."""
 
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -64,8 +65,17 @@ class ReportDirective(SphinxDirective):
             full_names=args.full_names,
             caption=self.options.get("caption"),
         )
+        self._hide_build_folder(box)
         self.set_source_info(box)
         return [box]
+
+    def _hide_build_folder(self, box: nodes.Element) -> None:
+        """Messages name the files that were read, and readers need not see where that was."""
+        folders = Path(self.env.doc2path(self.env.docname)).parent, self.env.srcdir
+        prefix = re.compile("|".join(re.escape(f"{folder}{os.sep}") for folder in folders))
+        for text in list(box.findall(nodes.Text)):
+            if prefix.search(text):
+                text.parent.replace(text, nodes.Text(prefix.sub("", text)))
 
     def _flags(self) -> dict[str, Sequence[str] | None]:
         flags: dict[str, Sequence[str] | None] = {}
