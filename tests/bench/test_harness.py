@@ -246,3 +246,31 @@ def test_an_accelerator_is_timed_by_events_and_its_tensors_are_verified():
     assert small["timer"] == "events"
     assert large["median_us"] > small["median_us"]
     assert {row["cause"] for row in report.tables["failures"].rows} == {"wrong_device"}
+
+
+def test_the_switches_that_a_case_sets_do_not_reach_the_next():
+    def switches():
+        precision = torch.get_float32_matmul_precision()
+        return torch.is_grad_enabled(), torch.get_default_dtype(), precision
+
+    def sets(device):
+        torch.set_grad_enabled(False)
+        torch.set_default_dtype(torch.float64)
+        torch.set_float32_matmul_precision("high")
+        return lambda: seen.add(switches())
+
+    before, seen = switches(), set()
+    opscope.benchmark([sets, lambda: seen.add(switches())], device="cpu", iters=1, warmup_runs=0)
+    assert seen == {(False, torch.float64, "high"), before}
+    assert switches() == before
+
+
+def test_work_that_is_only_promised_is_not_timed():
+    async def awaitable():
+        return torch.ones(1)
+
+    lazy = {"generator": lambda: (torch.ones(1) for _ in range(2)), "coroutine": awaitable}
+    report = opscope.benchmark(lazy, device="cpu", iters=1)
+    assert len(report.tables["results"]) == 0
+    messages = [row["message"] for row in report.tables["failures"].rows]
+    assert [message.split()[3] for message in messages] == ["generator,", "coroutine,"]

@@ -13,6 +13,7 @@ import torch
 from opscope.bench.cases import Variant, variants_of
 from opscope.bench.race import Outcome, Race, Settings
 from opscope.bench.report import build_report
+from opscope.bench.switches import keeping_switches
 from opscope.devices.choose import DeviceSpec, present_devices, resolve_device
 from opscope.devices.table import kind_of
 from opscope.model.errors import UsageError
@@ -109,11 +110,9 @@ def run_variants(
                 name = variant.name if repeat == 1 else f"{variant.name}#{repeat}"
                 announce(f"Timing {name} on {device}")
                 outcome = Outcome(name, variant, device, threads)
-                with _as_current(device):
+                with _as_current(device), keeping_switches():
                     Race(outcome, settings).run()
                 gc.collect()
-                # A case may have set its own count, which must not reach the next.
-                _use_threads(threads)
                 yield outcome
     finally:
         _use_threads(threads_before)

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from pathlib import Path
+from types import CoroutineType, GeneratorType
 from typing import Any
 
 import torch
@@ -140,6 +141,7 @@ class Race:
             # Each starts from the same random state, so that dropout and its like can agree.
             with self._guard(timing.name), _keeping_random_state(outcome.device):
                 output = self._first_call(timing, call, stopwatch)
+                _verify_work_is_done(output)
                 copy = snapshot(output) if check else None
                 del output
                 self._verify_placement(timing, call)
@@ -240,6 +242,16 @@ class Race:
                 self._outcome.warnings += timing.operators.warnings
             except Exception as error:  # The timings stand without it.
                 self._warn("profile_failed", timing.name, f"it could not be profiled: {error}")
+
+
+def _verify_work_is_done(output: Any) -> None:
+    if isinstance(output, GeneratorType | CoroutineType):
+        output.close()
+        raise _RefusedError(
+            "error",
+            f"It returns a {type(output).__name__}, whose work would never be done or timed. "
+            "Run it to its end, as with list() or asyncio.run().",
+        )
 
 
 def _keeping_random_state(device: torch.device) -> Any:
