@@ -219,7 +219,8 @@ def plus_ones(x):
 def test_pickle_and_torchscript():
     with opscope.default_device("cpu"):
         assert pickle.loads(pickle.dumps(torch.ones)) is torch.ones
-        assert torch.jit.script(plus_ones)(torch.ones(2)).tolist() == [2, 2]
+        if hasattr(torch.jit, "script"):  # The newest torch has no TorchScript.
+            assert torch.jit.script(plus_ones)(torch.ones(2)).tolist() == [2, 2]
 
 
 def test_compiled_code_follows_the_default_of_each_call():

@@ -7,9 +7,12 @@ import pytest
 import torch
 
 from opscope.analyses.redirects import redirect_table
+from opscope.devices.patching import Patches
 from opscope.devices.retarget import RetargetError, Retargeting
 from opscope.devices.retarget_source import explain_last_error
 from opscope.devices.stand_ins import distributed
+from opscope.devices.stand_ins.device_modules import _DeviceModule
+from opscope.devices.stand_ins.host import HostAnswers
 from opscope.devices.table import DeviceKind
 from opscope.model.redirects import Redirect
 from tests.support.commands import opscope
@@ -157,6 +160,17 @@ def test_the_backend_fits_the_target(target, given, expected):
     arguments = {"backend": given}
     distributed._group(Retargeting(torch.device(target)), "init_process_group", arguments)
     assert arguments["backend"] == expected
+
+
+@pytest.mark.usefixtures("two_of_each")
+def test_an_accelerator_does_without_a_mere_question_but_not_without_a_figure(monkeypatch):
+    for name in ("is_current_stream_capturing", "memory_summary"):
+        monkeypatch.delattr(torch.xpu, name, raising=False)
+    retargeting = Retargeting(torch.device("xpu"))
+    cuda = _DeviceModule(Patches(), retargeting, HostAnswers(retargeting), "cuda")
+    assert cuda._answer("is_current_stream_capturing", (), {}) is False
+    with pytest.raises(RetargetError, match="XPU has nothing like it"):
+        cuda._answer("memory_summary", (), {})
 
 
 def test_a_refusal_names_the_callers_line():

@@ -106,14 +106,20 @@ class _TensorCalls:
         """``x.cuda()`` and its like, for tensors, modules and storages."""
         spec = spell(source, device)
         target = self._route(call, spec, moved.dtype if isinstance(moved, Tensor) else None)
-        return moved.to(device=target or torch.device(spec), non_blocking=non_blocking, **kwargs)
+        return _to(moved, device=target or torch.device(spec), non_blocking=non_blocking, **kwargs)
 
     def type(self, call: str, original: Function, moved: Any, *args: Any, **kwargs: Any) -> Any:
         given = args[0] if args else kwargs.get("dtype", kwargs.get("dst_type"))
         legacy = parse_legacy_type(self._policy, given)
         if legacy is None:
             return original(moved, *args, **kwargs)
-        return original(moved.to(self._route(call, legacy.source, legacy.dtype)), legacy.dtype)
+        return original(_to(moved, self._route(call, legacy.source, legacy.dtype)), legacy.dtype)
+
+
+def _to(moved: Any, *args: Any, **kwargs: Any) -> Any:
+    """Move without a module's own ``to``, which ``cuda()`` would not have called."""
+    to: Function = nn.Module.to if isinstance(moved, nn.Module) else type(moved).to
+    return to(moved, *args, **kwargs)
 
 
 def _notice_question(patches: Patches, policy: Policy, name: str, source: str) -> None:

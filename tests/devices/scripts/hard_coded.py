@@ -127,6 +127,17 @@ def lazy_module():
     return step(nn.LazyLinear(2), torch.randn(3, 4).to("cpu" if TWIN else "cuda"))
 
 
+class OwnTo(nn.Linear):
+    def to(self, device):
+        raise NotImplementedError("cuda() and type() do not call it")
+
+
+@case
+def module_with_its_own_to():
+    model = OwnTo(4, 2).type(torch.FloatTensor if TWIN else torch.cuda.FloatTensor)
+    return step(model, torch.randn(3, 4))
+
+
 class First(nn.Module):
     def forward(self, pair):
         return pair[0]
@@ -235,7 +246,8 @@ def compiled():
 
     x = torch.compile(twin if TWIN else named, backend="eager", fullgraph=True)(torch.randn(3, 4))
     assert pickle.loads(pickle.dumps(torch.ones)) is torch.ones
-    return step(nn.Linear(4, 2), torch.jit.script(scripted)(x))
+    script = getattr(torch.jit, "script", lambda function: function)  # The newest torch has none.
+    return step(nn.Linear(4, 2), script(scripted)(x))
 
 
 if __name__ == "__main__":

@@ -72,7 +72,7 @@ def main():
     for batch in DataLoader(Eager(), num_workers=1):
         model.linear(batch)  # error mixed_devices
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    weights = torch.ones(4)
+    weights, repeats = torch.ones(4), torch.ones(2, dtype=torch.int64, device=device)
     print("before", x.sum().item())
     for step, batch in enumerate(DataLoader(torch.ones(10_000, 4))):
         batch = batch.to(device)
@@ -82,6 +82,9 @@ def main():
         total = loss.item()  # warning host_sync
         if loss > 1e9:  # warning host_sync
             break
+        x[:, : batch.argmax()]  # warning host_sync
+        x.repeat_interleave(repeats, dim=0)  # warning host_sync
+        x.repeat_interleave(repeats, dim=0, output_size=2).repeat_interleave(2)[repeats]
         loss.detach().cpu()  # warning repeated_transfer
         if step % 4 == 0:
             print(f"{loss:.2f}")

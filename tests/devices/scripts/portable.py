@@ -194,7 +194,9 @@ def compiled_and_scripted():
     model = small().to(device).eval()
     compiled = torch.compile(model, backend="eager")
     assert compiled._orig_mod is model
-    outputs = [compiled(x), torch.jit.script(model)(x), torch.jit.trace(model, x)(x)]
+    outputs = [compiled(x)]
+    if hasattr(torch.jit, "script"):  # The newest torch has no TorchScript.
+        outputs += [torch.jit.script(model)(x), torch.jit.trace(model, x)(x)]
     return sum((y + torch.ones(2, device=y.device) + model(x)).sum().item() for y in outputs)
 
 

@@ -44,6 +44,15 @@ def _operands(values: Iterable[Any]) -> list[Operand]:
     return found
 
 
+def _is_read_from_device(index: Any) -> bool:
+    """Whether an index, or a bound of a slice, is a number that the host must fetch."""
+    if isinstance(index, slice):
+        return any(map(_is_read_from_device, (index.start, index.stop, index.step)))
+    if not isinstance(index, Tensor) or index.dim() > 0:
+        return False
+    return (place := place_of(index)) is not None and place.on_device
+
+
 def _spelled(name: str) -> str:
     return _SPELLINGS.get(name) or f"{name.removeprefix('__').removesuffix('__')}()"
 
@@ -126,8 +135,7 @@ class Tracking(TorchFunctionMode):
         place = operands[0][1]
         if len(operands) > 1:
             place = self._combine(name, operands)
-        waits = name in rules.SYNCS or (name == "where" and len(args) == 1 and not kwargs)
-        if waits and place is not None and place.on_device:
+        if place is not None and place.on_device and rules.waits(name, args, kwargs):
             self._reporter.sync(_spelled(name))
         self._check_generator(name, kwargs, place)
         try:
@@ -250,6 +258,8 @@ class Tracking(TorchFunctionMode):
         place = place_of(tensor)
         if place is not None:
             listed = index if isinstance(index, tuple) or name.startswith("index") else [index]
+            if name.startswith("__") and any(map(_is_read_from_device, listed)):
+                self._reporter.sync(_spelled("__index__"))
             # An index without dimensions is read as a number.
             indices = [each for each in _operands([tuple(listed)]) if each[0].dim() > 0]
             self._check_index(name, (tensor, place), indices, _operands(args[2:3]))

@@ -6,7 +6,7 @@ real device. Where they are in doubt they stay quiet.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
@@ -50,7 +50,7 @@ UPLOADERS = _names("tensor as_tensor asarray new_tensor")
 #: A packed sequence's batch sizes, their only integer tensor, stay on the host.
 RECURRENT = _names("lstm gru rnn_tanh rnn_relu")
 
-SYNCS = _names("""
+_SYNCS = _names("""
     item tolist __bool__ __int__ __float__ __complex__ __index__ __repr__ __format__ __contains__
     is_nonzero nonzero argwhere masked_select unique unique_consecutive bincount equal allclose
 """)
@@ -82,6 +82,17 @@ def _writes_to_first(name: str) -> bool:
     if name.startswith("__"):
         return name.startswith("__i") and name[3:-2] in _ARITHMETIC
     return name.endswith("_")
+
+
+def waits(name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
+    """Whether the host needs values from the device to finish this call on device tensors."""
+    if name == "where":
+        return len(args) == 1 and not kwargs
+    if name == "repeat_interleave":
+        repeats = kwargs.get("repeats", args[1] if len(args) > 1 else None)
+        counted = isinstance(repeats, Tensor) and repeats.numel() > 1
+        return counted and kwargs.get("output_size") is None
+    return name in _SYNCS
 
 
 def forbidden_mix(name: str, operands: Sequence[Operand]) -> tuple[Operand, Operand] | None:

@@ -22,6 +22,14 @@ from opscope.devices.stand_ins.policy import ANY_ACCELERATOR, NOT_ANSWERED, Poli
 _QUESTIONS = ("is_available", "device_count", "current_accelerator")
 # The target's own answers have another shape, or it needs no such call.
 _NEVER_FORWARDED = ("get_device_properties", "get_device_capability", "ipc_collect")
+# An accelerator whose module lacks these can do without them, as the CPU does.
+_DISPENSABLE = (
+    "empty_host_cache",
+    "is_current_stream_capturing",
+    "is_tf32_supported",
+    "set_per_process_memory_fraction",
+    "set_sync_debug_mode",
+)
 _NEAREST = {
     "default_stream": "current_stream",
     "memory_cached": "memory_reserved",
@@ -155,7 +163,7 @@ class _DeviceModule:
         if forwards and own is not None:
             policy.note(call, self._source)
             return self._forward(call, own, args, kwargs)
-        if forwards or name not in self._answers:
+        if (forwards and name not in _DISPENSABLE) or name not in self._answers:
             policy.refuse(call, self._source, f"{policy.kind.label} has nothing like it")
         answer, change = self._answers[name]
         policy.note(call, self._source, change)
