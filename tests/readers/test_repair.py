@@ -114,3 +114,26 @@ JSON_VALUES = st.recursive(
 def test_valid_json_is_left_as_it_is(value):
     repaired = repair_object(json.dumps(value).encode(), is_event=False)
     assert (json.loads(repaired.text), repaired.faults) == (value, [])
+
+
+@pytest.mark.parametrize("words", ["hello world", "(1, 2)", "{'a': {'b': 1}}", "<class 'int'>"])
+def test_an_argument_that_is_not_json_costs_only_itself(words):
+    trace = read(CLEAN.replace('"text": "}, {"', f'"text": {words}'))
+    assert (codes(trace), events_of(trace)) == (["invalid_values"], events_of(read(CLEAN)))
+
+
+def test_bytes_that_are_no_text_are_reported_in_values_that_are_not_read():
+    for clean in (b'"text": "}, {"', b'"schemaVersion": 1'):
+        trace = read(CLEAN.encode().replace(clean, b'"note": "caf\xe9 cr\xe8me"'))
+        assert codes(trace) == ["invalid_utf8"]
+        assert f" {CLEAN.encode().count(clean)} string" in trace.warnings[0].message
+
+
+@pytest.mark.parametrize("separator", ",.")
+def test_thousands_are_not_taken_for_fractions(separator):
+    event = (
+        '{"ph": "X", "pid": 1_234, "ts": 1_700_000_000, "dur": 2_500, '
+        '"args": {"correlation": 4_096, "Bytes": -1_024}}'
+    )
+    repaired = repair_object(event.replace("_", separator).encode(), is_event=True)
+    assert json.loads(repaired.text) == json.loads(event.replace("_", ""))

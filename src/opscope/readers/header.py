@@ -1,6 +1,8 @@
 """The keys around the events. Only known ones are kept: other people's can hold secrets."""
 
+import itertools
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +12,7 @@ from msgspec import Raw
 from opscope.readers.damage import Damage, at_byte
 from opscope.readers.events import DECODE_ERRORS
 from opscope.readers.extras import whole_number
+from opscope.readers.probes import report_invalid_utf8, skip_json
 from opscope.readers.repair import repair_object
 
 _FLAGS = ("record_shapes", "with_stack", "profile_memory", "with_flops", "with_modules")
@@ -18,6 +21,14 @@ _VERSIONS = (
     "hip_runtime_version", "hip_driver_version", "torch_version",
 )  # fmt: skip
 _DISTRIBUTED = ("backend", "rank", "world_size", "nccl_version", "pg_config")
+_OTHER_KEYS = (
+    "baseTimeNanoseconds", "distributedInfo", "host_name", "deviceProperties",
+    "computeProperties", "opscope",
+)  # fmt: skip
+_KNOWN_KEY = re.compile(
+    rb'(?<!\\)"(%s)"\s*:\s*' % "|".join((*_FLAGS, *_VERSIONS, *_OTHER_KEYS)).encode()
+)
+_MOST_SALVAGED = 100
 _NEXT_TRACE = re.compile(rb'\}\s*(?=\{\s*"(?:schemaVersion|traceEvents)")')
 
 
@@ -45,6 +56,8 @@ def read_header(before: bytes, after: bytes, after_offset: int, damage: Damage) 
     if (after := after.rstrip(b"\0 \t\r\n")).endswith(b"}"):
         opening = b'{"traceEvents":0'
         members |= _members(opening + after, after_offset - len(opening), damage)
+    else:
+        members |= _intact_members(after)
 
     def value(key: str, kind: type) -> Any:
         try:
@@ -74,16 +87,33 @@ def read_header(before: bytes, after: bytes, after_offset: int, damage: Damage) 
 
 def _members(text: bytes, offset: int, damage: Damage) -> dict[str, Raw]:
     try:
-        return msgspec.json.decode(text, type=dict[str, Raw])
+        members = msgspec.json.decode(text, type=dict[str, Raw])
     except DECODE_ERRORS:
         repaired = repair_object(text, is_event=False)
+    else:
+        report_invalid_utf8(text, offset, damage)
+        return members
     if repaired is None:
         if not damage.count("truncated"):
             damage.add("unreadable_header", at_byte(max(offset, 0)))
-        return {}
+        return _intact_members(text)
     for code, position in repaired.faults:
         damage.add(code, at_byte(offset + position))
-    return msgspec.json.decode(repaired.text, type=dict[str, Raw])
+    # Metadata that is not JSON can be repaired into a string that swallows its neighbours.
+    return _intact_members(text) | msgspec.json.decode(repaired.text, type=dict[str, Raw])
+
+
+def _intact_members(text: bytes) -> dict[str, Raw]:
+    """The known keys whose own values are whole, whatever has become of the text around them."""
+    members: dict[str, Raw] = {}
+    characters = text.decode("latin-1")  # This keeps offsets in bytes.
+    for key in itertools.islice(_KNOWN_KEY.finditer(text), _MOST_SALVAGED):
+        with suppress(ValueError, RecursionError):
+            end = skip_json(characters, key.end())[1]
+            # A number at the very end may have lost digits.
+            if end < len(text) or not text[-1:].isdigit():
+                members.setdefault(key[1].decode(), Raw(text[key.end() : end]))
+    return members
 
 
 def _not_negative(value: Any) -> int | None:

@@ -25,6 +25,15 @@ _WORD = re.compile(rb'[^\s,:"{}\[\]]+')
 _LOCAL_NUMBER = re.compile(
     rb"-?\d+(?:\.\d+)*,\d+(?:[.,]\d+)*(?:[eE][+-]?\d+)?|-?\d+(?:\.\d{3}){2,}"
 )
+# 1,234 is a fraction unless its key counts something, or the event's time shows the locale.
+_GROUPED_NUMBER = re.compile(rb"-?[1-9]\d{0,2}([.,])\d{3}(?![.,]?\d)")
+_GROUPED_TIME = re.compile(rb'"ts"\s*:\s*\d{1,3}([.,])\d{3}[.,]\d')
+_WHOLE_NUMBER_KEY = re.compile(
+    rb'"(?:pid|tid|id|correlation|[\w ]+ [iI]d|Sequence number|[bB]ytes|Addr|Total \w+|stream)":'
+)
+_UNQUOTED_TEXT = re.compile(rb'[^"\n]{0,4096}')
+_PYTHON_MAPPING = re.compile(rb"\{ *['\w]")
+_AFTER_BARE_VALUE = re.compile(rb'\s*(?:,[\s,]*"|[\s,]*\})')
 _NON_FINITE = re.compile(rb"[+-]?(?:inf(?:inity)?|nan(?:\(\w*\))?)", re.IGNORECASE)
 _AFTER_MEMBER = re.compile(rb'[\s,]*\}|\s*(?:,[\s,]*|\s)"[^\n]{0,200}?"\s*:')
 _AFTER_EVENT_MEMBER = re.compile(rb"[\s,]*(?:\}\s*\Z|" + EVENT_KEY + rb")")
@@ -142,7 +151,9 @@ class _Repairer:
     def _value(self) -> None:
         state = self.state
         first = self.text[state.position : state.position + 1]
-        if first in (b"{", b"["):
+        if state.closers and _PYTHON_MAPPING.match(self.text, state.position):
+            self._unquoted_text()
+        elif first in (b"{", b"["):
             self._write(first, state.position + 1)
             state.closers += b"}" if first == b"{" else b"]"
             state.first_member = True
@@ -162,11 +173,17 @@ class _Repairer:
         position = self.state.position
         in_object = self.state.closers.endswith(b"}")
         # In a list, 0,5 is two numbers for all that we can tell.
-        if in_object and (number := _LOCAL_NUMBER.match(self.text, position)):
+        if in_object and (number := self._grouped_number()):
+            self._fault("decimal_commas")
+            self._write(number[0].replace(number[1], b""), number.end())
+        elif in_object and (number := _LOCAL_NUMBER.match(self.text, position)):
             self._fault("decimal_commas")
             self._write(_plain_number(number[0]), number.end())
         elif word := _WORD.match(self.text, position):
             valid = _NUMBER.fullmatch(word[0])
+            if in_object and not valid and not _AFTER_MEMBER.match(self.text, word.end()):
+                self._unquoted_text()
+                return
             if not valid:
                 non_finite = _NON_FINITE.fullmatch(word[0])
                 self._fault("non_finite_numbers" if non_finite else "invalid_values")
@@ -176,6 +193,30 @@ class _Repairer:
             self._write(b"null", position)
         else:
             raise _DeadEndError
+
+    def _grouped_number(self) -> re.Match[bytes] | None:
+        """A number here whose only separator stands between thousands."""
+        number = _GROUPED_NUMBER.match(self.text, self.state.position)
+        if number is None or _WHOLE_NUMBER_KEY.fullmatch(self.pieces[-1]):
+            return number
+        time = _GROUPED_TIME.search(self.text) if self.pieces[-1] == b'"dur":' else None
+        return number if time and time[1] == number[1] else None
+
+    def _unquoted_text(self) -> None:
+        """Pass over words, or Python's spelling of a value, up to the next member."""
+        run = _UNQUOTED_TEXT.match(self.text, self.state.position)
+        assert run is not None
+        text, depth = run[0], 0
+        for brace in re.finditer(rb"[{}]", text):
+            depth += 1 if brace[0] == b"{" else -1
+            if depth < 0:
+                text = text[: brace.start()]
+                break
+        end = self.state.position + len(text.rstrip(b", \t\r"))
+        if not _AFTER_BARE_VALUE.match(self.text, end):
+            raise _DeadEndError
+        self._fault("invalid_values")
+        self._write(b"null", end)
 
     def _endings(self, opening: int, closers: bytes) -> Iterator[int]:
         """The quotes that could close the string at ``opening``, likeliest first."""

@@ -13,10 +13,11 @@ import msgspec
 
 from opscope.model.errors import TraceError
 from opscope.readers import events as decoding
+from opscope.readers import probes
 from opscope.readers.damage import Damage, at_byte
 from opscope.readers.events import DECODE_ERRORS, Event
 from opscope.readers.foreign import NOT_A_TRACE, foreign_format, foreign_json
-from opscope.readers.limits import EVENT_BYTES, JSON_DEPTH
+from opscope.readers.limits import EVENT_BYTES
 from opscope.readers.repair import EVENT_KEY, repair_object
 
 BATCH_BYTES = 256 << 10
@@ -33,7 +34,6 @@ _EVENT_END = re.compile(rb"\}(?=[\s,]*(?:\{[\s,]*" + EVENT_KEY + rb"|\]\s*(?:[,}
 _PHASE = re.compile(rb'"ph"\s*:')
 _HALF_TOKEN = re.compile(rb"[-+.\\\w]{0,16}\Z")
 _GAP = re.compile(rb"[\s,]*")
-_skip_json = json.JSONDecoder(parse_int=str, parse_float=str).raw_decode
 
 
 class Batch(NamedTuple):
@@ -76,6 +76,7 @@ class Scanner:
         self.find_events()
         size, commas_due = self._batch_bytes, 0
         while self._next_item(commas_due):
+            began = self.offset
             batch = None if self._adrift else self._whole_batch(size)
             if batch is not None:
                 size = min(size * 2, self._batch_bytes)
@@ -84,6 +85,7 @@ class Scanner:
                 continue
             else:
                 batch = self._single_event()
+            probes.report_invalid_utf8(batch.text, began - 1, self._damage)
             commas_due = 1
             self._events_read += len(batch.events)
             yield batch
@@ -106,7 +108,7 @@ class Scanner:
         searched = 0
         while (found := self._search(_EVENTS_START, searched, head)) is not None:
             before, searched = self._peek(found[0]), found[1]
-            if not _inside_another_value(before):
+            if not probes.inside_another_value(before):
                 self.before = before
                 self._position += searched
                 return
@@ -249,9 +251,9 @@ class Scanner:
         while (window := self._peek(size)).startswith(b"{"):
             try:
                 # Latin-1 keeps offsets in bytes.
-                length: int = _skip_json(window.decode("latin-1"))[1]
+                length: int = probes.skip_json(window.decode("latin-1"))[1]
             except RecursionError:
-                _check_depth(window)
+                probes.check_depth(window)
                 break
             except json.JSONDecodeError as error:
                 if not (
@@ -272,7 +274,7 @@ class Scanner:
         length = 0
         for _ in range(_MOST_PIECES):
             end = self._search(_EVENT_END, length)
-            if end is None or (length and _is_whole_event(self._peek(end[1])[length:])):
+            if end is None or (length and probes.is_whole_event(self._peek(end[1])[length:])):
                 break
             length = end[1]
             # Half an event can end in a brace too, and must not be bent into a whole one.
@@ -304,35 +306,3 @@ class Scanner:
         for code, distance in faults:
             self._damage.add(code, at_byte(self.offset + distance))
         return Batch([event], b"[%s]" % text)
-
-
-def _is_whole_event(piece: bytes) -> bool:
-    try:
-        return decoding.decode_event(piece.lstrip(b", \t\r\n")).complete
-    except DECODE_ERRORS:
-        return False
-
-
-def _check_depth(text: bytes) -> None:
-    depth = deepest = 0
-    for token in re.finditer(rb'"(?:[^"\\]|\\.)*"|[\[\]{}]', text):
-        depth += (token[0] in b"[{") - (token[0] in b"]}")
-        deepest = max(deepest, depth)
-        if depth == 0:
-            break
-    JSON_DEPTH.check(deepest)
-
-
-def _inside_another_value(before: bytes) -> bool:
-    """Whether ``before`` stops deeper than the top level, as at ``{"metadata": {``."""
-    outside_strings = re.sub(rb'"(?:[^"\\]|\\.)*"', b"", before)
-    if outside_strings.count(b"{") <= outside_strings.count(b"}") + 1:
-        return False
-    # Unescaped quotes can hide or expose a brace, so only valid JSON is believed.
-    try:
-        _skip_json(before.decode("latin-1"))
-    except json.JSONDecodeError as error:
-        return error.pos >= len(before)
-    except RecursionError:
-        _check_depth(before)
-    return False

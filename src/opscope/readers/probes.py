@@ -1,0 +1,57 @@
+"""Questions about a piece of text that may or may not be valid JSON."""
+
+import json
+import re
+
+from opscope.readers.damage import Damage, at_byte
+from opscope.readers.events import DECODE_ERRORS, decode_event
+from opscope.readers.limits import JSON_DEPTH
+
+skip_json = json.JSONDecoder(parse_int=str, parse_float=str).raw_decode
+
+
+def is_whole_event(piece: bytes) -> bool:
+    """Whether a piece is an event by itself, rather than the rest of a damaged one."""
+    try:
+        return decode_event(piece.lstrip(b", \t\r\n")).complete
+    except DECODE_ERRORS:
+        return False
+
+
+def check_depth(text: bytes) -> None:
+    """Refuse a value that nests past the limit."""
+    depth = deepest = 0
+    for token in re.finditer(rb'"(?:[^"\\]|\\.)*"|[\[\]{}]', text):
+        depth += (token[0] in b"[{") - (token[0] in b"]}")
+        deepest = max(deepest, depth)
+        if depth == 0:
+            break
+    JSON_DEPTH.check(deepest)
+
+
+def inside_another_value(before: bytes) -> bool:
+    """Whether ``before`` stops deeper than the top level, as at ``{"metadata": {``."""
+    outside_strings = re.sub(rb'"(?:[^"\\]|\\.)*"', b"", before)
+    if outside_strings.count(b"{") <= outside_strings.count(b"}") + 1:
+        return False
+    # Unescaped quotes can hide or expose a brace, so only valid JSON is believed.
+    try:
+        skip_json(before.decode("latin-1"))
+    except json.JSONDecodeError as error:
+        return error.pos >= len(before)
+    except RecursionError:
+        check_depth(before)
+    return False
+
+
+def report_invalid_utf8(text: bytes, offset: int, damage: Damage) -> None:
+    """Count the strings of valid JSON that are no text. A decoder misses those that it skips."""
+    if text.isascii():
+        return
+    try:
+        text.decode()
+    except UnicodeDecodeError as error:
+        strings = re.findall(
+            r'[\udc80-\udcff](?:[^"\\]|\\.)*', text.decode(errors="surrogateescape")
+        )
+        damage.add("invalid_utf8", at_byte(offset + error.start), len(strings))
