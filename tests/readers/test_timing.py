@@ -82,3 +82,23 @@ def test_an_end_without_a_beginning_is_counted(tmp_path):
     built = TraceBuilder().op("aten::mm", 1010, 50)
     built.events.append({"ph": "E", "pid": PID, "tid": PID, "ts": 1100})
     assert codes(built.load(tmp_path)) == ["unmatched_ends"]
+
+
+@pytest.mark.parametrize("window", [(0, 1000), (0, EPOCH + 990), (EPOCH - 10, 10**17)])
+def test_a_damaged_record_of_the_window_vouches_for_nothing(tmp_path, window):
+    built = two_kernels(EPOCH).kernel("lost", 0, 40).kernel("long", EPOCH + 20, 5_000_000)
+    trace = built.window(*window).load(tmp_path)
+    assert codes(trace) == ["impossible_durations", "bad_timestamps"]
+    assert trace.windows == [(0, 320_000)]
+
+
+def test_a_kernel_at_zero_before_its_launch_has_lost_its_time(tmp_path):
+    trace = two_kernels(9000).kernel("lost", 0, 40, launched=9015).load(tmp_path)
+    assert (codes(trace), trace.windows) == (["bad_timestamps"], [(0, 320_000)])
+
+
+def test_an_operator_cannot_outlast_its_caller_by_more_than_the_recording(tmp_path):
+    trace = two_kernels(EPOCH).op("aten::lost", EPOCH + 20, 5_000_000).load(tmp_path)
+    assert (codes(trace), trace.windows) == (["impossible_durations"], [(0, 320_000)])
+    last = two_kernels(EPOCH).op("aten::slow", EPOCH + 400, 5_000_000).load(tmp_path)
+    assert codes(last) == []

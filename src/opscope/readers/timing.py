@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opscope.model.arrays import Integers, Mask, lookup
-from opscope.model.kinds import Kind, is_device_work
+from opscope.model.kinds import Kind, is_device_work, is_runtime
 from opscope.readers.catalogue import Catalogue
 from opscope.readers.damage import Damage, at_event
 from opscope.readers.signatures import WINDOW_CATEGORY, WINDOW_END
@@ -16,7 +16,9 @@ from opscope.readers.timestamps import NO_TIME
 RawColumns = dict[str, NDArray[Any]]
 
 _SECOND = 10**9
-_LONGEST_POSSIBLE = 30 * 24 * 3600 * _SECOND
+_HOUR = 3600 * _SECOND
+_LONGEST_POSSIBLE = 30 * 24 * _HOUR
+_MOST_SUSPECTS = 100
 
 
 class Timing:
@@ -91,8 +93,13 @@ class Timing:
 
     def _recording(self, bookkeeping: Mask) -> tuple[int | None, int | None]:
         """When the profiler says that it started and stopped, as far as it says."""
-        starts = self._spans["start"][bookkeeping]
-        ends = starts + np.maximum(self._spans["duration"][bookkeeping], 0)
+        start, duration = self._spans["start"], self._spans["duration"]
+        # The profiler's own record can lose a time like any other event.
+        bookkeeping = bookkeeping & (duration <= _LONGEST_POSSIBLE)
+        if not (self.kept & (start > 0) & (start < _HOUR)).any() and (start > _HOUR).any():
+            bookkeeping &= start != 0
+        starts = start[bookkeeping]
+        ends = starts + np.maximum(duration[bookkeeping], 0)
         marked = self._points["time"][self._catalogue.named(WINDOW_END)[self._points["signature"]]]
         ends = np.append(ends, marked[marked != NO_TIME])
         return int(starts.min()) if len(starts) else None, int(ends.max()) if len(ends) else None
@@ -103,7 +110,11 @@ class Timing:
         zero = start == 0
         if zero.any():
             hosts_later = (start[self.kept & ~on_device] > 0).all() and (~on_device).any()
-            lost = on_device & (self._spans["duration"] == 0) & bool(hosts_later)
+            correlation = self._spans["correlation"]
+            launched = np.isin(
+                correlation, correlation[is_runtime(self._kind) & (correlation >= 0)]
+            )
+            lost = on_device & (launched | (self._spans["duration"] == 0)) & bool(hosts_later)
             self._leave_out("bad_timestamps", zero & (lost | bool(opened and opened > 0)))
         on_host = self.kept & ~on_device
         sample = start[on_host if on_host.any() else self.kept]
@@ -114,7 +125,7 @@ class Timing:
             int(sample[len(sample) // 2 - (len(sample) - 1) // 4]),
             int(sample[(len(sample) * 3 - 1) // 4]),
         )
-        slack = max(1000 * (last - first), 3600 * _SECOND)
+        slack = max(1000 * (last - first), _HOUR)
         if closed is not None and first <= closed <= last + slack:
             last = max(last, closed)
         if opened is not None and closed is not None and opened <= last and first <= closed:
@@ -142,6 +153,7 @@ class Timing:
             impossible = duration > length
         else:
             impossible = duration > _LONGEST_POSSIBLE
+            impossible |= self._outlasts_its_caller(self.kept & ~impossible, first, last)
             sound = self.kept & ~impossible & (self._kind < Kind.KERNEL)
             last = int((start + np.maximum(duration, 0)).max(where=sound, initial=last))
             impossible |= self._runs_through_a_successor(self.kept & (duration > last - first))
@@ -150,6 +162,24 @@ class Timing:
         self._leave_out("impossible_durations", impossible & ~open_ended)
         # Python's outer frames are always open when the profiler stops.
         self._report("unfinished_ranges", self.kept & self.unfinished & (self._kind != Kind.FRAME))
+
+    def _outlasts_its_caller(self, sound: Mask, first: int, last_start: int) -> Mask:
+        """With no record of the end, a very long call is believed unless its caller ended first."""
+        start, duration = self._spans["start"], self._spans["duration"]
+        calls = sound & ~self.unfinished & ((self._kind == Kind.OPERATOR) | is_runtime(self._kind))
+        suspects = calls & (duration > last_start - first)
+        found = np.zeros(len(start), bool)
+        if not suspects.any():
+            return found
+        end = start + np.maximum(duration, 0)
+        suspects &= duration > end.max(where=sound & ~suspects, initial=last_start) - first
+        callers = sound & (self._kind <= Kind.OPERATOR)
+        track = self._catalogue.track[self._spans["signature"]]
+        rows = np.flatnonzero(suspects)
+        for row in rows[np.argsort(-duration[rows], kind="stable")[:_MOST_SUSPECTS]].tolist():
+            around = callers & (track == track[row]) & (start < start[row]) & (end > start[row])
+            found[row] = (around & (end[row] - end > end - first)).any()
+        return found
 
     def _runs_through_a_successor(self, suspects: Mask) -> Mask:
         """With no record of the end, a long kernel is believed unless its stream went on."""
