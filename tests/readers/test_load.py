@@ -4,6 +4,7 @@ import json
 import pytest
 
 import opscope
+from opscope.readers import folders
 from opscope.readers.folders import find_trace_files
 from tests.support.samples import answer, sample
 from tests.support.traces import TraceBuilder, by_name, codes
@@ -76,7 +77,7 @@ def test_a_copy_or_another_process_is_not_added_in(tmp_path):
     TraceBuilder().op("aten::mm", 100, 7, pid=200).write(tmp_path / "other.json")
     report = opscope.ops(opscope.load(tmp_path))
     assert (by_name(report)["aten::mm"]["calls"], codes(report)) == (1, ["other_traces"])
-    assert "copy.json, other.json" in report.warnings[0].message
+    assert "copy.json (--rank 1), other.json (--rank 2)" in report.warnings[0].message
 
 
 def test_the_file_that_a_killed_export_leaves_is_found(tmp_path):
@@ -90,3 +91,42 @@ def test_the_file_that_a_killed_export_leaves_is_found(tmp_path):
 def test_nothing_to_read_is_an_error(tmp_path, name, said):
     with pytest.raises(opscope.OpscopeError, match=said):
         opscope.load(tmp_path / name)
+
+
+def test_processes_without_a_rank_are_chosen_by_their_order(tmp_path):
+    for name, (pid, at) in {"a1": (1, 0), "a2": (1, 100), "b1": (2, 0), "b2": (2, 100)}.items():
+        TraceBuilder().op("aten::mm", at, 5 * pid, pid=pid).write(tmp_path / f"{name}.json")
+    times = [opscope.ops(opscope.load(tmp_path, rank=n)).totals["self_cpu_us"] for n in (0, 1)]
+    assert times == [10, 20]
+    with pytest.raises(opscope.OpscopeError, match="has rank 0, 1"):
+        opscope.load(tmp_path, rank=2)
+
+
+def test_a_window_that_recorded_nothing_does_not_hide_the_others(tmp_path):
+    TraceBuilder().window(0, 10).write(tmp_path / "1.json")
+    for number in (2, 3):
+        TraceBuilder().op("aten::mm", 1000 * number, 5).write(tmp_path / f"{number}.json")
+    trace = opscope.load(tmp_path)
+    assert (opscope.ops(trace).totals["self_cpu_us"], codes(trace)) == (10, ["no_events"])
+    assert trace.windows == [(0, 5000), (1_000_000, 1_005_000)]
+
+
+def test_several_named_windows_are_named_and_exported_together(tmp_path):
+    files = [tmp_path / "1.json", tmp_path / "2.json"]
+    for file, at in zip(files, (1000, 2000), strict=True):
+        built = TraceBuilder().op("aten::mm", at, 50)
+        built.kernel("gemm", at + 20, 150, launched=at + 10).write(file)
+    trace = opscope.load(files)
+    assert (opscope.ops(trace).totals["device_us"], codes(trace)) == (300, [])
+    assert trace.source == f"{files[0]} and {files[1]}"
+    opscope.export(trace, tmp_path / "both.json")
+    assert opscope.ops(opscope.load(tmp_path / "both.json")).totals == opscope.ops(trace).totals
+
+
+def test_each_file_of_a_folder_is_glanced_at_once(tmp_path, monkeypatch):
+    for rank in range(3):
+        rank_trace(rank).write(tmp_path / f"{rank}.json")
+    glanced, head = [], folders._head
+    monkeypatch.setattr(folders, "_head", lambda path: glanced.append(path.name) or head(path))
+    assert opscope.load(tmp_path, rank=1).rank == 1
+    assert glanced == ["0.json", "1.json", "2.json"]

@@ -4,7 +4,9 @@ import os
 import re
 from collections.abc import Iterable
 from contextlib import closing
+from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 from opscope.model.errors import TraceError
 from opscope.model.run import RUN_FILE
@@ -17,13 +19,27 @@ _TRACE_NAME = re.compile(
 )
 _RANK_IN_NAME = re.compile(r"(?i)(?<![a-z])rank[-_]?(\d{1,7})(?!\d)")
 _RANK_IN_HEADER = re.compile(
-    rb'"distributedInfo"\s*:\s*\{(?:[^{}]|\{[^{}]*\})*?"rank"\s*:\s*"?(\d{1,9})\b'
+    rb'"distributedInfo"\s*:\s*\{(?:[^{}]|\{[^{}]*\})*?"rank"\s*:\s*'
+    rb'"?(\d{1,9}(?:\.\d+)?(?:[eE]\+?0?\d)?)\b'
 )
 _STARTS_LIKE_A_TRACE = re.compile(
     rb'(?s)"traceEvents"\s*:|\A\s*\[.{0,4096}?"ph"\s*:|"deviceProperties"\s*:'
 )
 _HEAD_BYTES = 1 << 20
 _DEEPEST_FOLDER = 3
+_FILES_REMEMBERED = 4096
+
+#: Changes with a file, so that what was seen in it can be remembered.
+_State = tuple[int, ...]
+
+
+class _Glance(NamedTuple):
+    """What the start of a file shows."""
+
+    is_trace: bool
+    rank: int | None
+    #: Whether there is more text after the start.
+    goes_on: bool
 
 
 def as_paths(paths: PathArgument | Iterable[PathArgument]) -> list[Path]:
@@ -56,13 +72,13 @@ def rank_in_name(path: Path) -> int | None:
     return int(match[1]) if match else None
 
 
-def peek_rank(path: Path) -> int | None:
+def peek_rank(path: Path, *, to_the_end: bool = True) -> int | None:
     """A file's rank without decoding its events; the header may also follow them."""
-    if path.is_file() and (match := _RANK_IN_HEADER.search(_head(path))):
-        return int(match[1])
-    if path.is_file() and (match := _RANK_IN_HEADER.search(_head(path, and_tail=True))):
-        return int(match[1])
-    return rank_in_name(path)
+    if path == STANDARD_INPUT or not path.is_file():
+        return rank_in_name(path)
+    state = _state(path)
+    rank = _rank_in_header(path, state) if to_the_end else _glance(path, state).rank
+    return rank_in_name(path) if rank is None else rank
 
 
 def _traces_under(folder: Path) -> list[Path]:
@@ -82,14 +98,39 @@ def _traces_under(folder: Path) -> list[Path]:
 
 
 def _is_trace(path: Path) -> bool:
+    return _glance(path, _state(path)).is_trace
+
+
+def _state(path: Path) -> _State:
+    status = path.stat()
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+@lru_cache(_FILES_REMEMBERED)
+def _glance(path: Path, _: _State) -> _Glance:
     """By content; but a file that is named like a trace and is broken must not go unmentioned."""
     from opscope.readers.foreign import foreign_json
 
     head = _head(path)
+    goes_on = len(head) >= _HEAD_BYTES
     if head.lstrip()[:1] in (b"{", b"[") and _STARTS_LIKE_A_TRACE.search(head):
-        return True
-    whole_json = head.rstrip()[-1:] in (b"}", b"]") and len(head) < _HEAD_BYTES
-    return bool(_TRACE_NAME.search(path.name)) and not whole_json and not foreign_json(head)
+        return _Glance(True, _rank_in(head), goes_on)
+    whole_json = head.rstrip()[-1:] in (b"}", b"]") and not goes_on
+    is_trace = bool(_TRACE_NAME.search(path.name)) and not whole_json and not foreign_json(head)
+    return _Glance(is_trace, None, goes_on)
+
+
+@lru_cache(_FILES_REMEMBERED)
+def _rank_in_header(path: Path, state: _State) -> int | None:
+    glance = _glance(path, state)
+    if glance.rank is None and glance.goes_on:
+        return _rank_in(_head(path, and_tail=True))
+    return glance.rank
+
+
+def _rank_in(text: bytes) -> int | None:
+    match = _RANK_IN_HEADER.search(text)
+    return int(float(match[1])) if match else None
 
 
 def _head(path: Path, *, and_tail: bool = False) -> bytes:

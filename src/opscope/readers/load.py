@@ -1,7 +1,8 @@
 """From what a user names to the Trace of one process."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from opscope.model.errors import TraceError, UsageError
@@ -32,7 +33,8 @@ def load(
     Args:
         paths: A file, a folder, several of them, or ``"-"`` for standard input. Windows that
             one process recorded are taken together.
-        rank: Which rank to read where there are several. The default is the lowest.
+        rank: Which rank to read where there are several. The default is the lowest. Processes
+            that have no rank are numbered from 0, in the order of their files.
         cache: Whether to use and fill the cache of large files' columns.
 
     Raises:
@@ -59,6 +61,9 @@ def load_with_progress(
         trace = _one_process(named, files, rank, cache, progress)
     if len(named) == 1 and named[0] != STANDARD_INPUT:
         trace.source = str(named[0])
+    elif len(trace.files) > 1:
+        more = len(trace.files) - 1
+        trace.source = f"{trace.files[0]} and {trace.files[1] if more == 1 else f'{more} more'}"
     return trace
 
 
@@ -114,34 +119,31 @@ def _attach_run(trace: Trace, path: Path) -> None:
 def _one_process(
     named: list[Path], files: list[Path], rank: int | None, cache: bool, progress: Progress | None
 ) -> Trace:
-    from opscope.readers.windows import follows_or_precedes, join_windows
+    from opscope.readers.windows import join_windows
 
-    by_rank: dict[int | None, list[Path]] = {}
-    for file in files:
-        by_rank.setdefault(peek_rank(file), []).append(file)
+    by_rank = _by_rank(files)
     ranks = sorted(known for known in by_rank if known is not None)
-    if rank is not None and rank not in (ranks or [0]):
-        raise _no_such_rank(rank, named, ranks or [0])
-    choices = [rank] if rank is not None and ranks else [*ranks, None]
+    if rank is not None and ranks and rank not in ranks:
+        raise _no_such_rank(rank, named, ranks)
+    wanted = 0 if ranks else rank or 0
 
-    parts: list[Trace] = []
     errors: list[TraceError] = []
-    others = list(by_rank.get(None, [])) if ranks else []
-    for choice in choices:
-        for file in by_rank.get(choice, []):
+
+    def readable(files: list[Path]) -> Iterator[Trace]:
+        for file in files:
             try:
-                part = load_file(file, cache=cache, progress=progress)
+                yield load_file(file, cache=cache, progress=progress)
             except TraceError as error:
                 errors.append(error)
-                continue
-            if not parts or follows_or_precedes(part, parts):
-                parts.append(part)
-            else:
-                others.append(file)
-        if parts:
+
+    for choice in [rank] if rank is not None and ranks else [*ranks, None]:
+        parts, processes = _sort_into_processes(readable(by_rank.get(choice, [])), wanted)
+        if processes:
             break
-    if not parts:
+    else:
         raise errors[0]
+    if not parts:
+        raise _no_such_rank(wanted, named, list(range(len(processes))))
 
     trace = join_windows(parts)
     if len(ranks) > 1:
@@ -153,13 +155,57 @@ def _one_process(
     if errors:
         more = f" {len(errors) - 1} more files are unreadable too." if len(errors) > 1 else ""
         trace.warnings.append(Notice("unreadable_files", f"Left out: {errors[0]}{more}"))
-    if others := [file for file in others if str(file) not in trace.files]:
+    others = {
+        file: file.name if ranks else f"{file.name} (--rank {number})"
+        for number, process in enumerate(processes)
+        for file in process
+        if number != wanted
+    }
+    if choice is not None:
+        others |= {file: file.name for file in by_rank.get(None, [])}
+    if others:
         message = (
             f"This shows {Path(trace.files[0]).name}. Left out, as another process or run or a "
-            f"copy: {_listed([file.name for file in others])}. Name a file alone to see it."
+            f"copy: {_listed(list(others.values()))}. Name a file alone to see it."
         )
         trace.warnings.append(Notice("other_traces", message))
     return trace
+
+
+def _by_rank(files: list[Path]) -> dict[int | None, list[Path]]:
+    """A run's record knows its ranks, which saves reading its files to their ends."""
+    recorded: dict[Path, int | None] = {}
+    for folder in {file.parent for file in files}:
+        with suppress(TraceError):
+            run = read_run(folder)
+            for process in run.processes if run else ():
+                recorded |= {folder / name: process.rank for name in process.traces}
+    by_rank: dict[int | None, list[Path]] = {}
+    for file in files:
+        if (rank := recorded.get(file)) is None:
+            rank = peek_rank(file, to_the_end=file not in recorded)
+        by_rank.setdefault(rank, []).append(file)
+    return by_rank
+
+
+def _sort_into_processes(
+    traces: Iterable[Trace], wanted: int
+) -> tuple[list[Trace], list[list[Path]]]:
+    """The windows of the wanted process, and the files of each. Only those windows are held."""
+    from opscope.readers.windows import Footprint
+
+    processes: list[dict[Path, Footprint]] = []
+    parts = []
+    for trace in traces:
+        footprint = Footprint.of(trace)
+        fitting = (n for n, known in enumerate(processes) if footprint.continues(known.values()))
+        number = next(fitting, len(processes))
+        if number == len(processes):
+            processes.append({})
+        processes[number][Path(trace.files[0])] = footprint
+        if number == wanted:
+            parts.append(trace)
+    return parts, [list(process) for process in processes]
 
 
 def _no_such_rank(rank: int, named: list[Path], ranks: list[int]) -> UsageError:

@@ -1,9 +1,10 @@
 """Joining the windows that one process recorded, one file each, into one Trace."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import fields, replace
+from itertools import filterfalse
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from msgspec import json
@@ -19,21 +20,44 @@ _HOST_ROWS = ("forward", "launch", "owner")
 _TIMES = ("start", "time")
 
 
-def follows_or_precedes(trace: Trace, others: list[Trace]) -> bool:
-    """Whether a trace is from the same process as the others, and from another stretch of time."""
-    start, end = _extent(trace)
-    return (
-        (trace.host_name, trace.rank) == (others[0].host_name, others[0].rank)
-        and bool(_pids(trace) & _pids(others[0]))
-        and all(end <= _extent(other)[0] or start >= _extent(other)[1] for other in others)
-    )
+class Footprint(NamedTuple):
+    """Where and when one window was recorded."""
+
+    host_name: str | None
+    rank: int | None
+    pids: frozenset[str]
+    #: None if it recorded nothing.
+    extent: tuple[int, int] | None
+
+    @classmethod
+    def of(cls, trace: Trace) -> "Footprint":
+        used = np.flatnonzero(np.bincount(trace.host.track)).tolist()
+        pids = frozenset(trace.tracks[number].pid for number in used)
+        extent = None if _is_empty(trace) else (trace.origin, trace.origin + trace.windows[-1][1])
+        return cls(trace.host_name, trace.rank, pids, extent)
+
+    def continues(self, others: Iterable["Footprint"]) -> bool:
+        """Whether this is from the same process as the others, and another stretch of time."""
+        if self.extent is None:
+            return True
+        start, end = self.extent
+        return all(
+            (self.host_name, self.rank) == (other.host_name, other.rank)
+            and self.pids & other.pids
+            and (end <= other.extent[0] or start >= other.extent[1])
+            for other in others
+            if other.extent is not None
+        )
 
 
 def join_windows(parts: list[Trace]) -> Trace:
     """One trace with every part's events."""
     if len(parts) == 1:
         return parts[0]
-    parts = sorted(parts, key=lambda part: part.origin)
+    warnings = _join_warnings(sorted(parts, key=lambda part: part.origin))
+    count = len(parts)
+    # A window that recorded nothing has no place in time.
+    parts = sorted(filterfalse(_is_empty, parts), key=lambda part: part.origin) or parts[:1]
     shifts = [part.origin - parts[0].origin for part in parts]
     names, name_maps = _union([part.names for part in parts])
     tracks, track_maps = _union([p.tracks for p in parts], lambda t: (t.pid, t.tid, t.device))
@@ -68,18 +92,13 @@ def join_windows(parts: list[Trace]) -> Trace:
         device_label=next((part.device_label for part in parts if part.device_label), None),
         device_names={key: name for part in parts for key, name in part.device_names.items()},
         header=_join_headers([part.header for part in parts]),
-        warnings=_join_warnings(parts),
-        notes=[f"{len(parts)} windows of one process, taken together.", *parts[0].notes],
+        warnings=warnings,
+        notes=[f"{count} windows of one process, taken together.", *parts[0].notes],
     )
 
 
-def _extent(trace: Trace) -> tuple[int, int]:
-    return trace.origin, trace.origin + trace.windows[-1][1]
-
-
-def _pids(trace: Trace) -> set[str]:
-    used = np.flatnonzero(np.bincount(trace.host.track)).tolist()
-    return {trace.tracks[number].pid for number in used}
+def _is_empty(trace: Trace) -> bool:
+    return not (len(trace.memory) or any(map(len, trace.span_tables().values())))
 
 
 def _union(
