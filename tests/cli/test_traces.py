@@ -91,6 +91,7 @@ def test_a_slow_read_shows_progress_on_a_terminal_and_ctrl_c_ends_it_quietly():
             if select.select([screen], [], [], 0.1)[0]:
                 shown += os.read(screen, 65536)
         process.send_signal(signal.SIGINT)
+        process.stdin.close()  # Ctrl-C ends the producer too.
         assert process.wait(60) == 130
     while select.select([screen], [], [], 0)[0]:
         shown += os.read(screen, 65536)

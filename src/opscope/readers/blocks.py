@@ -77,7 +77,9 @@ def read_ahead(blocks: Iterator[bytes]) -> Generator[bytes, None, None]:
 
 
 def _stored_blocks(file: BinaryIO, on_read: Callable[[int], None] | None) -> Iterator[bytes]:
-    while block := file.read(BLOCK_BYTES):
+    # `read` waits in C until a pipe has filled the block, and can miss a Ctrl-C meanwhile.
+    read = file.read if file.seekable() else getattr(file, "read1", file.read)
+    while block := read(BLOCK_BYTES):
         if on_read:
             on_read(len(block))
         yield block
