@@ -1,15 +1,21 @@
 """``opscope export``."""
 
+from __future__ import annotations
+
 import argparse
 import shutil
 import sys
 import tempfile
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from opscope.cli.output import output_path, print_warnings
 from opscope.cli.traces import add_trace_options, load_trace
-from opscope.model.errors import UsageError, require
+from opscope.model.errors import OpscopeError, UsageError, require
 from opscope.render.exports.export import EXPORT_FORMATS, export, exported, format_by_name
+
+if TYPE_CHECKING:
+    from opscope.model.trace import Trace
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -41,8 +47,7 @@ def execute(args: argparse.Namespace) -> int:
     if format == "parquet":
         require("pyarrow", "Parquet export")
     with tempfile.TemporaryDirectory(prefix="opscope-") as folder:
-        args.trace = [_rereadable(name, Path(folder) / str(n)) for n, name in enumerate(args.trace)]
-        trace = load_trace(args)
+        trace = _load_rereadable(args, Path(folder))
         if path is None:
             sys.stdout.buffer.writelines(exported(trace, format, args.metric))
         elif path.exists() and not path.is_file():
@@ -54,6 +59,25 @@ def execute(args: argparse.Namespace) -> int:
     for note in trace.notes:
         print(note if note.isprintable() else ascii(note), file=sys.stderr)
     return 0
+
+
+def _load_rereadable(args: argparse.Namespace, folder: Path) -> Trace:
+    """Load from copies of any pipes, under the names that the user gave."""
+    given = args.trace
+    args.trace = [_rereadable(name, folder / f"{n}.piped") for n, name in enumerate(given)]
+
+    def renamed(text: str) -> str:
+        for copy, name in zip(args.trace, given, strict=True):
+            if copy != name:
+                text = text.replace(copy, "standard input" if name == "-" else name)
+        return text
+
+    try:
+        trace = load_trace(args)
+    except OpscopeError as error:
+        raise type(error)(renamed(str(error))) from None
+    trace.source = renamed(trace.source)
+    return trace
 
 
 def _rereadable(name: str, copy: Path) -> str:

@@ -130,3 +130,8 @@ def test_a_refused_export_writes_nothing(tmp_path, trace, name, options, said):
     with pytest.raises(opscope.OpscopeError, match=said):
         opscope.export(trace, tmp_path / name, **options)
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]
+
+
+def test_a_piped_file_that_is_no_trace_is_called_standard_input():
+    done = command("export", "-", input="<html>")
+    assert (done.returncode, "standard input is an HTML page" in done.stderr) == (2, True)
