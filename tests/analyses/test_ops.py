@@ -105,3 +105,10 @@ def test_the_call_stacks_of_2021_group_too(tmp_path):
 def test_of_two_equal_ranges_the_step_is_outside_whatever_their_order(tmp_path):
     rows = by_name(opscope.ops(TraceBuilder().op("aten::mm", 0, 60).step(1, 0, 60).load(tmp_path)))
     assert (rows["aten::mm"]["self_cpu_us"], rows["ProfilerStep*"]["self_cpu_us"]) == (60, 0)
+
+
+def test_stacks_leave_out_our_own_frames_but_not_the_demo(tmp_path):
+    demo = "opscope/capture/demo/resnet18.py(9): main"
+    built = TraceBuilder().frame(demo, 0, 50).frame("opscope/capture/steps.py(7): step", 1, 40)
+    report = opscope.ops(built.op("aten::mm", 5, 10).load(tmp_path), by="stack")
+    assert by_name(report)["aten::mm"]["stack"] == [demo]

@@ -69,3 +69,15 @@ def test_narrowing_leaves_the_original_alone(trace):
 def test_an_impossible_condition_says_what_there_is(trace, conditions, said):
     with pytest.raises(opscope.OpscopeError, match=said):
         trace.narrow(**conditions)
+
+
+def test_device_time_whose_operators_are_left_out_is_explained(trace):
+    assert "116.00 us of the device time" in opscope.ops(trace.narrow(thread=7)).notes[-1]
+    assert len(opscope.ops(trace.narrow(name="linear")).notes) == 1
+
+
+@pytest.mark.parametrize("pattern", ["block", "Block_?"])
+def test_within_finds_modules_that_are_only_frames(tmp_path, pattern):
+    built = TraceBuilder().frame("nn.Module: Block_0", 0, 50).frame("net.py(3): forward", 1, 40)
+    built.op("aten::mm", 5, 10).frame("block.py(1): load", 60, 20).op("aten::add", 65, 5)
+    assert names_and_device_time(built.load(tmp_path), within=pattern) == ({"aten::mm"}, None)

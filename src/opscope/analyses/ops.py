@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 
 from opscope.analyses import operator_costs as costs
 from opscope.analyses import ops_columns as columns
-from opscope.analyses.columns import CALLS, DEVICE_TIME, STEPS
+from opscope.analyses.columns import CALLS, DEVICE_TIME, steps_total
 from opscope.model.arrays import Mask, Rows, distinct_pairs, sum_by
 from opscope.model.errors import UsageError
 from opscope.model.report import Column, Notice, Report, Table
 from opscope.model.trace import Trace
-from opscope.model.units import microseconds
+from opscope.model.units import microseconds, spell_time
 
 NO_OPERATOR = "[no operator]"
 GROUPINGS = ("name", "shape", "stack")
@@ -82,7 +82,7 @@ def operator_report(
     return Report(
         f"Operators in {trace.source}",
         totals={
-            STEPS: len(trace.steps),
+            **steps_total(len(trace.steps)),
             columns.ALL_SELF_CPU: microseconds(cpu_time),
             DEVICE_TIME.for_device(trace.device_label): (
                 microseconds(device_time) if trace.has_device_time else None
@@ -93,8 +93,22 @@ def operator_report(
             _table("kernels", "Kernels", kernel_columns, _kernel_figures(trace), sort_key, trace),
         ],
         warnings=warnings,
-        notes=trace.notes,
+        notes=[*trace.notes, *_device_time_in_no_row(trace)],
     )
+
+
+def _device_time_in_no_row(trace: Trace) -> list[str]:
+    """Filters can keep a kernel and leave out every operator around its launch."""
+    host, device = trace.host, trace.device
+    if host.selected.all():
+        return []
+    in_a_row = device.of_owner(host.nearest(host.selected) >= 0, True)
+    time = int(device.duration.sum(where=device.selected & ~in_a_row))
+    note = (
+        f"{spell_time(microseconds(time))} of the device time is among the kernels only: "
+        "the filters leave out the operators that launched it."
+    )
+    return [note] if time else []
 
 
 def _objects(values: Sequence[Any]) -> NDArray[Any]:

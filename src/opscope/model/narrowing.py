@@ -16,6 +16,8 @@ from opscope.model.trace import Step, Trace
 #: One mask per table of the trace, by field name.
 Selection = dict[str, Mask]
 
+_MODULE_FRAME = "nn.Module: "
+
 
 def narrow(
     trace: Trace,
@@ -154,14 +156,24 @@ def _named(trace: Trace, pattern: str) -> Selection:
 
 
 def _within(trace: Trace, pattern: str) -> Selection:
-    matching = trace.names_where(_matcher(pattern))
+    matches = _matcher(pattern)
+    matching = trace.names_where(matches)
     host, modules = trace.host, trace.modules
     in_module = modules.nearest(matching[modules.name]) >= 0
     inside = lookup(in_module, modules.innermost(host.track, host.start), False)
+    # Other people's traces have modules only as frames.
+    called = trace.names_where(
+        lambda name: name.startswith(_MODULE_FRAME) and matches(name.removeprefix(_MODULE_FRAME))
+    )
+    in_call = np.zeros(len(trace.frames), bool)
+    if not len(modules) and called.any():
+        in_call = trace.frames.nearest(called[trace.frames.name]) >= 0
+        inside |= lookup(in_call, trace.frames.innermost(host.track, host.start), False)
     inside |= host.nearest(matching[host.name]) >= 0
     # Backward work belongs with the forward work that made it.
     selection = _below(trace, inside | lookup(inside, host.forward, False))
     selection["modules"] |= in_module
+    selection["frames"] |= in_call
     return selection
 
 

@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from opscope.model import nesting
 from opscope.model.arrays import Integers, Mask, Rows, lookup
 
+_MOST_CLIMBS = 32
+
 
 @dataclass(eq=False, repr=False)
 class Spans:
@@ -81,6 +83,20 @@ class NestedSpans(Spans):
 
     def innermost(self, track: Rows, time: Integers) -> Rows:
         """The innermost row that is open on each track at each time, or -1."""
+        # Climbing from the last row to start saves sorting every row, unless the tree is deep.
+        row = self.latest(track, time)
+        pending = np.flatnonzero(row >= 0)
+        for _ in range(_MOST_CLIMBS):
+            at = row[pending]
+            pending = pending[self.start[at] + self.nested_duration[at] <= time[pending]]
+            row[pending] = self.parent[row[pending]]
+            pending = pending[row[pending] >= 0]
+            if not len(pending):
+                return row
+        row[pending] = self._innermost_by_ends(track[pending], time[pending])
+        return row
+
+    def _innermost_by_ends(self, track: Rows, time: Integers) -> Rows:
         found = np.full(len(time), -1, np.int32)
         for rows, asked in self._by_track(track):
             times, starts = time[asked], self.start[rows]
