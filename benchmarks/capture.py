@@ -1,41 +1,45 @@
 """What ``opscope run`` costs a step: outside the window, and inside it beside torch.profiler.
 
 Each contender is a live process that runs a burst of steps when told to. They take turns, so a
-change in the machine's speed reaches both, and each figure is the median ratio of paired bursts.
-Steps run on one thread and never wait, so they are timed by the whole process's CPU clock.
+change in the machine's speed reaches both. Two processes of one program differ by a few percent
+from their memory layout alone, so each figure is the median over several pairs, and the pairs are
+forked from this process, which also spares each its imports. Ours then makes the call that
+``opscope run`` makes after ``import torch``. Steps run on one thread and never wait, so they are
+timed by the whole process's CPU clock.
 """
 
 import math
+import multiprocessing
 import os
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from benchmarks.processes import OPSCOPE
+import msgspec
+import torch
+import torch._dynamo  # Once, or torch.optim and torch.profiler would in every contender.
+import torch._inductor.config
+from torch import nn, profiler
+
 from benchmarks.results import show
-from opscope.capture.options import MOST_STEP_TIMES
-from opscope.model.run import read_run
+from opscope.capture.entry import begin
+from opscope.capture.journal import read_journals
+from opscope.capture.options import MOST_STEP_TIMES, RunOptions, Schedule
 
 BURST = 10  # One warm-up step, then a window.
-UNCOUNTED_BURSTS = 3
+UNCOUNTED_BURSTS = 2
+EARLY_BURSTS = MOST_STEP_TIMES // BURST - UNCOUNTED_BURSTS
+EVERY_BURST = {"wait": 0, "warmup": 1, "active": BURST - 1, "repeat": 0}
 WORKLOADS = {
     "mlp": "tiny MLP training",
     "transformer": "small transformer training",
     "inference": "tiny MLP inference",
 }
-PAIRS = {"mlp": 3, "transformer": 1, "inference": 3}
-OPTIONS = {"shapes": [], "memory": ["--memory"], "stacks": ["--stacks"]}
-EVERY_BURST = ["--wait", "0", "--warmup", "1", "--active", str(BURST - 1), "--repeat", "0"]
 
 
 def make_step(workload):
-    import torch
-    from torch import nn
-
     torch.manual_seed(0)
     if workload == "transformer":
         layer = nn.TransformerEncoderLayer(64, 4, 128, dropout=0, batch_first=True)
@@ -55,24 +59,18 @@ def make_step(workload):
     return step
 
 
-def serve(workload, torch_options):
-    """The contender: for each line on stdin, run a burst and print its median step time."""
-    from torch import profiler
-
+def serve(pipe, workload, ours, torchs):
+    """A contender: run a burst whenever asked, and answer with its median step time."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Kineto logs each start and stop.
+    if ours is not None:
+        begin(ours)
     step = make_step(workload)
-    if hasattr(os, "sched_setaffinity"):  # Cores differ in speed, so both contenders get the same.
-        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     with ExitStack() as stack:
         after_step = tuple
-        if torch_options in OPTIONS:
-            running = profiler.profile(
-                schedule=profiler.schedule(wait=0, warmup=1, active=BURST - 1),
-                record_shapes=True,
-                profile_memory=torch_options == "memory",
-                with_stack=torch_options == "stacks",
-            )
+        if torchs is not None:
+            running = profiler.profile(schedule=profiler.schedule(**EVERY_BURST), **torchs)
             after_step = stack.enter_context(running).step
-        for _ in sys.stdin:
+        while pipe.recv():
             times = []
             for _ in range(BURST):
                 started = time.process_time_ns()
@@ -80,85 +78,86 @@ def serve(workload, torch_options):
                 after_step()
                 times.append(time.process_time_ns() - started)
             # The first and last steps hold the window's start and its save.
-            print(statistics.median(times[1:-1]), flush=True)
+            pipe.send(statistics.median(times[1:-1]))
 
 
-def burst(process):
-    process.stdin.write("\n")
-    process.stdin.flush()
-    return float(process.stdout.readline())
+@contextmanager
+def contender(workload, *, ours=None, torchs=None):
+    """A function that runs one burst in a new process."""
+    context = multiprocessing.get_context("fork")
+    pipe, its_end = context.Pipe()
+    process = context.Process(target=serve, args=(its_end, workload, ours, torchs), daemon=True)
+    process.start()
+    its_end.close()
+
+    def burst():
+        pipe.send(True)
+        return pipe.recv()
+
+    yield burst
+    pipe.send(False)
+    process.join()
 
 
-def paired_ratios(workload, flags, torch_options, rounds):
-    """Our step time over the peer's, for each pair of bursts after the first few.
-
-    Returns:
-        The ratios, and how many of them are of bursts whose steps opscope timed.
-    """
-    contender = ["-m", "benchmarks.capture", workload]
-    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
-        ours, peer = (
-            stack.enter_context(
-                subprocess.Popen(
-                    command,
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.DEVNULL,
-                    text=True,
-                    env={**os.environ, "OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0"},
-                )
-            )
-            for command in (
-                [*OPSCOPE, "run", "--out", Path(scratch, "run"), *flags, *contender, "plain"],
-                [sys.executable, *contender, torch_options],
-            )
-        )
-        for _ in range(UNCOUNTED_BURSTS):
-            burst(ours), burst(peer)
-        time.sleep(1)  # The launcher prints its report now.
-        ratios = []
-        for number in range(rounds):
-            order = (ours, peer) if number % 2 else (peer, ours)
-            times = {process: burst(process) for process in order}
-            ratios.append(times[ours] / times[peer])
-        ours.communicate()
-        (record,) = read_run(Path(scratch, "run")).processes
-    return ratios, math.ceil(record.step_count / BURST) - UNCOUNTED_BURSTS
+def paired_ratios(workload, options, torchs, rounds):
+    """Our step time over the peer's for each pair of bursts, and how many of ours were timed."""
+    with tempfile.TemporaryDirectory() as folder:
+        settings = options and {"folder": folder, "options": msgspec.to_builtins(options)}
+        with contender(workload, ours=settings) as ours, contender(workload, torchs=torchs) as peer:
+            ratios = []
+            for number in range(UNCOUNTED_BURSTS + rounds):
+                times = {burst: burst() for burst in ((ours, peer) if number % 2 else (peer, ours))}
+                ratios.append(times[ours] / times[peer])
+        records = [journal.record for journal in read_journals(Path(folder))]
+    if options and not any(record.traces for record in records):
+        raise RuntimeError(f"opscope did not record {workload}: {records}")
+    steps = sum(record.step_count for record in records)
+    return ratios[UNCOUNTED_BURSTS:], math.ceil(steps / BURST) - UNCOUNTED_BURSTS
 
 
-def percent(ratios):
-    return 100 * (statistics.median(ratios) - 1)
+def percent(pairs):
+    return 100 * (statistics.median(map(statistics.median, pairs)) - 1)
 
 
-def outside_the_window(workload):
-    early = MOST_STEP_TIMES // BURST - UNCOUNTED_BURSTS
-    # Two processes of one program differ by a percent or so, from their memory layout alone.
-    pairs = [paired_ratios(workload, [], "plain", early + 60) for _ in range(PAIRS[workload])]
-    timed = statistics.median(percent(ratios[:count]) for ratios, count in pairs)
-    later = statistics.median(percent(ratios[count:]) for ratios, count in pairs)
-    share = statistics.mean(count / early for _, count in pairs)
+def outside_the_window(workload, pairs, rounds):
     name = WORKLOADS[workload]
+    runs = [paired_ratios(workload, RunOptions(), None, rounds) for _ in range(pairs)]
+    timed = percent(ratios[:count] for ratios, count in runs)
+    if rounds <= EARLY_BURSTS:  # Later steps do a part of the same work, and would take too long.
+        show(f"{name}, while steps are timed: slower by", timed, "%", at_most=2)
+        return
+    later = percent(ratios[count:] for ratios, count in runs)
+    share = statistics.mean(count / EARLY_BURSTS for _, count in runs)
     first = share * timed + (1 - share) * later
     show(f"{name}, first {MOST_STEP_TIMES:,} steps: slower by", first, "%", at_most=2)
-    show(f"  the {share:.0%} of them that are timed: slower by", timed, "%")
+    if share < 1:
+        show(f"  the {share:.0%} of them that are timed: slower by", timed, "%")
     show(f"{name}, later steps: slower by", later, "%", at_most=2)
 
 
 def inside_the_window(workload):
-    for name, flags in OPTIONS.items():
-        rounds, target = (3, None) if name == "stacks" else (15, 10)
-        slower = percent(paired_ratios(workload, [*EVERY_BURST, *flags], name, rounds)[0])
+    for name, pairs, target in (("shapes", 5, 10), ("memory", 3, 10), ("stacks", 1, None)):
+        memory, stacks = name == "memory", name == "stacks"
+        options = RunOptions(schedule=Schedule(**EVERY_BURST), memory=memory, stacks=stacks)
+        torchs = {"record_shapes": True, "profile_memory": memory, "with_stack": stacks}
+        slower = percent(paired_ratios(workload, options, torchs, 4)[0] for _ in range(pairs))
         show(f"{WORKLOADS[workload]}, {name}: slower by", slower, "%", at_most=target)
 
 
 def main():
+    torch.set_num_threads(1)
+    if hasattr(os, "sched_setaffinity"):  # Cores differ in speed, so all contenders get the same.
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     print("Steps outside the window, against plain Python")
-    for workload in WORKLOADS:
-        outside_the_window(workload)
+    noise = percent(paired_ratios("mlp", None, None, 20)[0] for _ in range(7))
+    show("noise: plain Python against itself, slower by", noise, "%")
+    outside_the_window("inference", pairs=9, rounds=EARLY_BURSTS + 30)
+    outside_the_window("mlp", pairs=7, rounds=EARLY_BURSTS + 30)
+    outside_the_window("transformer", pairs=7, rounds=10)
     print("Recorded steps, against torch.profiler with the same options")
-    for workload in ("mlp", "transformer"):
+    for workload in WORKLOADS:
         inside_the_window(workload)
 
 
 if __name__ == "__main__":
-    serve(*sys.argv[1:]) if sys.argv[1:] else main()
+    main()
