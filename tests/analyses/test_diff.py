@@ -1,7 +1,7 @@
 import pytest
 
 import opscope
-from tests.support.runs import host_trace, run_folder, tensors
+from tests.support.runs import host_ahead, host_trace, run_folder, tensors
 from tests.support.traces import TraceBuilder, by_name, codes
 
 MM = ("aten::mm", 100, tensors([8, 4], [4, 4]))
@@ -63,13 +63,66 @@ def test_time_between_operators_is_a_cause_of_its_own(compare):
     assert parts(report) == {"operators": 0, "outside_operators": 50}
 
 
-def test_a_stall_is_shown_and_does_not_outrank_the_real_change(compare):
-    stalled = host_trace(lambda step: [MM, MM, ("aten::relu", 2420 if step == 3 else 20, RELU[2])])
-    report = compare(host_trace([MM, RELU]), stalled)
-    assert report.tables["ops"].rows[0]["name"] == "aten::mm"
-    assert parts(report)["stalls"] == 400
-    assert sum(parts(report).values()) == pytest.approx(100)
+def with_one_slow_relu(*others):
+    return host_trace(lambda step: [*others, ("aten::relu", 2420 if step == 3 else 20, RELU[2])])
+
+
+def test_a_stall_counts_in_its_row_and_does_not_pass_for_the_real_change(compare):
+    report = compare(host_trace([MM, RELU]), with_one_slow_relu(MM, MM))
+    rows = [(r["name"], r["delta_us"], r["stall_us"], r["cause"]) for r in report.table("ops").rows]
+    assert rows[:2] == [
+        ("aten::relu", 400, 400, "occasional_slow_calls"),
+        ("aten::mm", 100, 0, "more_calls"),
+    ]
+    assert report.totals["largest_change"] == "aten::mm, +100.00 us a step (more calls)"
+    assert parts(report) == {"operators": 500, "outside_operators": 0, "profiler_and_noise": -400}
     assert any("aten::relu by 2.40 ms" in note for note in report.notes)
+
+
+def test_an_occasional_slow_call_is_named_when_it_is_the_only_change(compare):
+    report = compare(host_trace([MM, RELU]), with_one_slow_relu(MM))
+    assert report.totals["largest_change"].startswith("aten::relu, +400.00 us a step (occasional")
+
+
+def test_a_step_lasts_until_the_device_has_done_it_as_in_the_summary(compare, tmp_path):
+    report = compare(host_ahead(1000), host_ahead(1500))
+    assert (report.totals["verdict"], report.totals["ratio"]) == ("slower", 1.5)
+    summary = opscope.summary(opscope.load(tmp_path / "new.json"))
+    assert report.totals["new_step_us"] == summary.totals["step_us"] == 1500
+    assert parts(report) == {"operators": 500, "idle": 0, "profiler_and_noise": 0}
+
+
+def test_work_queued_before_the_recording_is_in_no_step(compare):
+    def one_step(queued):
+        builder = TraceBuilder().step(1, 0, 100).op("aten::mm", 0, 50)
+        builder.kernel("earlier", 2, queued)
+        return builder.kernel("gemm", 2 + queued, 1000, launched=5)
+
+    totals = compare(one_step(500), one_step(3000)).totals
+    assert totals["base_step_us"] == totals["new_step_us"] == 1000
+
+
+def test_the_empty_step_that_a_profiler_opens_as_it_stops_thins_no_figure(compare):
+    report = compare(host_trace([MM], steps=3), host_trace([MM], steps=3).step(4, 330, 5))
+    assert (report.totals["ratio"], by_name(report)["aten::mm"]["delta_us"]) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("on_cpu", "on_device", "common"),
+    [
+        ("NativeBatchNorm", "CudnnBatchNorm", "BatchNorm"),
+        ("MkldnnRnnLayer", "MiopenRnn", "Rnn"),
+        (
+            "ScaledDotProductFlashAttentionForCpu",
+            *("ScaledDotProductEfficientAttention", "ScaledDotProductAttention"),
+        ),
+    ],
+)
+def test_backward_nodes_of_two_backends_are_one_row(compare, on_cpu, on_device, common):
+    cpu = TraceBuilder().op(f"{on_cpu}Backward0", 0, 900).op("aten::cpu_backward", 10, 800)
+    device = TraceBuilder().op(f"{on_device}Backward0", 0, 50).op("aten::gpu_backward", 10, 30)
+    [row] = compare(cpu, device.kernel("k", 30, 200, launched=20)).tables["ops"].rows
+    assert (row["name"], row["delta_us"]) == (f"{common}Backward0", -700)
 
 
 def test_a_cost_paid_every_tenth_step_is_not_called_unchanged(compare):
@@ -171,9 +224,9 @@ def test_work_on_two_streams_counts_once_in_the_parts(compare):
     }
 
 
-def test_a_device_that_runs_far_behind_the_host_is_warned_of(compare):
-    behind = device_trace("fft", 300).kernel("long", 3500, 9000, launched=3030)
-    assert "device_behind_host" in codes(compare(device_trace("fft", 300), behind))
+def test_unprofiled_steps_of_a_host_that_runs_far_ahead_are_warned_of(tmp_path):
+    runs = [run_folder(tmp_path / side, host_ahead(1000), unprofiled=[99] * 4) for side in "ab"]
+    assert "device_behind_host" in codes(opscope.diff(*runs))
 
 
 def test_a_filter_narrows_the_explanation_and_leaves_a_remainder(compare):

@@ -187,3 +187,11 @@ def test_the_command(tmp_path):
     assert shares.most_common(1) == [("data_loading", 400)]
     [gap] = tables["longest_gaps"]
     assert (gap["start_us"], gap["idle_us"], gap["op"]) == (100, 425, LOADER)
+
+
+def test_time_between_launches_is_not_called_python_where_operators_were_not_recorded(tmp_path):
+    builder = TraceBuilder()
+    for at in (0, 20, 40):
+        builder.kernel("tiny", at + 1, 2, launched=at)
+    [row] = opscope.idle(builder.load(tmp_path)).tables["causes"].rows
+    assert (row["cause"], row["idle_us"]) == ("launch_bound", 36)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import opscope
-from tests.support.runs import job, slow_rank, write_job
+from tests.support.runs import host_ahead, job, slow_rank, write_job
 from tests.support.traces import TraceBuilder, by_name, codes
 
 
@@ -187,3 +187,8 @@ def test_sampled_traces_whose_collectives_do_not_line_up_are_doubted(corpus):
     report = opscope.ranks(corpus / "nccl-2rank-sampled")
     assert report.totals["straggler"] is None
     assert {"missing_ranks", "misaligned_collectives"} <= set(codes(report))
+
+
+def test_a_step_lasts_until_the_device_has_done_it(analyse):
+    report = analyse([host_ahead(1000), host_ahead(1000)])
+    assert (column(report, "step_us"), column(report, "compute_us")) == ([8010] * 2, [8000] * 2)

@@ -21,6 +21,16 @@ def host_trace(operators, *, steps=6, python=10, **header):
     return builder
 
 
+def host_ahead(kernel_time, *, steps=8):
+    """The host issues a step in 100 us and never waits, so the device falls further behind."""
+    builder = TraceBuilder()
+    for step in range(steps):
+        at = step * 100
+        builder.step(step, at, 100).op("aten::mm", at, 50)
+        builder.kernel("gemm", 10 + step * kernel_time, kernel_time, launched=at + 5)
+    return builder
+
+
 def run_folder(folder, builder, *, unprofiled=(), warmup=(), skip_first=0, **process):
     folder.mkdir(parents=True)
     traces = [builder.write(folder / "window.json").name] if builder else []

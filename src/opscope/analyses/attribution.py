@@ -13,8 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opscope.analyses.enclosing import enclosing
+from opscope.analyses.issuing import issuers
 from opscope.analyses.module_tree import ModuleTree
-from opscope.analyses.phases import host_phases, in_subtrees
+from opscope.analyses.phases import BACKWARD_WRAPPER, host_phases, in_subtrees
 from opscope.analyses.python_time import PythonTime, python_time
 from opscope.analyses.source_lines import SourceLine, SourceLines
 from opscope.analyses.window_headers import WindowHeaders
@@ -23,7 +24,6 @@ from opscope.model.kinds import Kind
 from opscope.model.spans import NestedSpans
 from opscope.model.trace import Trace
 
-_EVALUATE = "autograd::engine::evaluate_function: "
 _ACCUMULATE = "torch::autograd::AccumulateGrad"
 # A gradient of a gradient has a forward operator that is itself backward work.
 _HIGHEST_ORDER = 8
@@ -141,8 +141,7 @@ class Attribution:
 
     def device_moments(self) -> Moments:
         """When each row of ``trace.device`` was launched; one with no launch is on no thread."""
-        host, device = self.trace.host, self.trace.device
-        row = np.where(device.launch >= 0, device.launch, device.owner)
+        host, row = self.trace.host, issuers(self.trace)
         return Moments(lookup(host.track, row), lookup(host.start, row), row)
 
     def memory_moments(self, records: Rows) -> Moments:
@@ -154,7 +153,7 @@ class Attribution:
     def _backward(self) -> tuple[Rows, Rows]:
         """For each host row, the backward node around it and the operator that made that node."""
         trace, host = self.trace, self.trace.host
-        evaluates = trace.names_where(lambda name: name.startswith(_EVALUATE))[host.name]
+        evaluates = trace.names_where(lambda name: name.startswith(BACKWARD_WRAPPER))[host.name]
         accumulates = trace.names_where(lambda name: name.endswith(_ACCUMULATE))[host.name]
         is_node = evaluates | (host.forward >= 0) | accumulates
         nodes = np.flatnonzero(is_node)

@@ -1,5 +1,7 @@
 """Columns that several analyses share."""
 
+from dataclasses import replace
+
 from opscope.model.report import Column
 from opscope.model.units import Unit
 
@@ -14,3 +16,8 @@ DEVICE_TIME = Column(
     Unit.MICROSECONDS,
     "The summed durations of kernels, copies and memsets. Streams that overlap each count.",
 )
+
+
+def steps_total(count: int) -> dict[Column, int]:
+    """The total ``steps``. People are not shown a 0, which would read like a fault."""
+    return {replace(STEPS, data_only=not count): count}

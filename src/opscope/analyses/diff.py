@@ -11,6 +11,7 @@ from typing import Any
 
 from opscope.analyses.comparing import columns, setups
 from opscope.analyses.comparing.breakdowns import breakdown_tables
+from opscope.analyses.comparing.causes import IN_SPEED, signed_time
 from opscope.analyses.comparing.doubts import doubts
 from opscope.analyses.comparing.explanation import Explanation
 from opscope.analyses.comparing.runs import (
@@ -29,7 +30,7 @@ from opscope.model.errors import UsageError
 from opscope.model.report import Chart, Notice, Report, Table
 from opscope.model.results import is_result_file
 from opscope.model.trace import Trace
-from opscope.model.units import counted, microseconds, spell_time
+from opscope.model.units import counted, microseconds
 
 _ONE_RUN_A_SIDE = Notice(
     "run_noise_unmeasured",
@@ -124,7 +125,7 @@ def _of_runs(title: str, base: list[Run], new: list[Run]) -> Report:
     runs = [*base, *new]
     timing = choose_timing(runs)
     times = [[[time for _, time in run.times(timing)] for run in side] for side in (base, new)]
-    judgement, warnings = doubts(judge(times[0], times[1]), times, runs)
+    judgement, warnings = doubts(judge(times[0], times[1]), times, runs, timing)
     differing = setups.differences(
         *([setups.setup_of(run) for run in side] for side in (base, new))
     )
@@ -137,12 +138,12 @@ def _of_runs(title: str, base: list[Run], new: list[Run]) -> Report:
     if untraced := [run.source for run in runs if run.trace is None]:
         notes.append(f"{untraced[0]} has no trace, so the change is not explained.")
     else:
-        explanation = Explanation(base, new, keep_stalls=not judgement.trimmed)
+        explanation = Explanation(base, new)
         operators = explanation.operators_table()
         parts = explanation.parts_table(judgement.base, judgement.new)
         more, more_notes = breakdown_tables(explanation)
         tables += [parts, operators, *more]
-        notes += [*explanation.stall_notes(), *more_notes]
+        notes += [*explanation.notes(), *more_notes]
         charts.insert(0, Chart("bars", operators.title, operators.head(15), "name", ["delta_us"]))
         largest = _largest_change({table.name: table for table in tables}, judgement)
     return Report(
@@ -202,30 +203,36 @@ def _what_was_judged(times: list[list[list[int]]], timing: str) -> str:
 
 def _largest_change(tables: Mapping[str, Table], judgement: Judgement) -> str | None:
     """Where both devices mostly wait, it is the host's time that matters."""
-    changed = judgement.verdict in (SLOWER, FASTER)
-    operator = _first_change(tables["ops"], changed)
+    operator = _first_change(tables["ops"], judgement)
     if "host_ops" in tables:
         idle = next((row["delta_us"] for row in tables["parts"].rows if row["kind"] == "idle"), 0)
         if abs(idle) > max(map(abs, tables["ops"].values["delta_us"]), default=0):
-            on_host = _first_change(tables["host_ops"], changed)
-            return f"device idle time, {_signed(idle)} a step" + (
+            on_host = _first_change(tables["host_ops"], judgement)
+            return f"device idle time, {signed_time(idle)} a step" + (
                 f"; on the host, {on_host}" if on_host else ""
             )
     return operator
 
 
-def _first_change(table: Table, step_changed: bool) -> str | None:
-    first = next(iter(table.head(1).rows), None)
-    if first is None or not first["delta_us"]:
+def _first_change(table: Table, judgement: Judgement) -> str | None:
+    """Stalls are no part of the typical step, so they cannot be why that changed."""
+    changed = judgement.verdict in (SLOWER, FASTER)
+    steady = changed and judgement.trimmed
+
+    def change(row: Mapping[str, Any]) -> float:
+        return float(row["delta_us"] - row["stall_us"] * steady)
+
+    first = max(table.rows, key=lambda row: abs(change(row)), default=None)
+    if first is None or not change(first):
         return None
-    in_speed = first["cause"] in ("slower_per_call", "faster_per_call", "outside_operators")
-    doubt = ", perhaps noise" if in_speed and not step_changed else ""
-    cause = first["cause"].replace("_", " ")
-    return f"{first['name']}, {_signed(first['delta_us'])} a step ({cause}{doubt})"
-
-
-def _signed(us: float) -> str:
-    return ("+" if us > 0 else "") + spell_time(us)
+    said = f"{first['name']}, {signed_time(change(first))} a step"
+    if steady and first["stall_us"]:
+        said += " without stalls"
+        if first["cause"] == "occasional_slow_calls":
+            return said
+    in_speed = first["cause"] in (*IN_SPEED, "outside_operators", "occasional_slow_calls")
+    doubt = ", perhaps noise" if in_speed and not changed else ""
+    return f"{said} ({first['cause'].replace('_', ' ')}{doubt})"
 
 
 def _runs_table(base: list[Run], new: list[Run], times: list[list[list[int]]]) -> Table:

@@ -14,12 +14,14 @@ import numpy as np
 
 from opscope.analyses.coverage import Coverage
 from opscope.analyses.host_activity import Cause, HostActivity
+from opscope.analyses.issuing import issuers
 from opscope.model.arrays import Integers, Mask, Rows, lookup
 from opscope.model.kinds import Kind
 from opscope.model.trace import Trace
 
 # Queued work starts within this on the devices seen so far. A longer delay needs an explanation.
 _LONGEST_LATENCY_NS = 30_000
+_LONGEST_DISPATCH_NS = 50_000
 # Time that a host which had kept its lead over the device could have spent unnoticed.
 _HIDDEN_BY_A_LEAD = (Cause.LAUNCH_BOUND, Cause.PYTHON, Cause.CPU_OPERATOR)
 
@@ -108,7 +110,7 @@ def find_gaps(activity: HostActivity, selected: Rows) -> Gaps:
     start, end, ended_by = reached[before], starts[before + 1], rows[before + 1]
     began_by = rows[np.searchsorted(reached, start)]
 
-    launch = _launch_of(trace, ended_by)
+    launch = issuers(trace, ended_by)
     launched = np.clip(lookup(trace.host.end, launch), start, end)
     window_starts = np.array([first for first, _ in trace.windows[1:]], np.int64)
     recorded = np.searchsorted(window_starts, start, "right") == np.searchsorted(
@@ -130,11 +132,6 @@ def find_gaps(activity: HostActivity, selected: Rows) -> Gaps:
     return Gaps(start[kept], end[kept], ended_by[kept], pieces)
 
 
-def _launch_of(trace: Trace, rows: Rows) -> Rows:
-    launch = trace.device.launch[rows]
-    return np.where(launch >= 0, launch, trace.device.owner[rows])
-
-
 def _launching_threads(activity: HostActivity, launcher: Rows) -> Iterator[list[int]]:
     """The loop's threads take turns, so they count as one. Any other thread stands alone."""
     if activity.loop_tracks:
@@ -153,7 +150,7 @@ def _while_queued(
     ended_by: Rows,
 ) -> Pieces:
     trace = activity.trace
-    launch = _launch_of(trace, ended_by)
+    launch = issuers(trace, ended_by)
     brief = end - launched <= _LONGEST_LATENCY_NS
     handed_over = (launched == start) & (
         trace.device.track[began_by] != trace.device.track[ended_by]
@@ -172,8 +169,8 @@ def _told_to_wait(trace: Trace, rows: Rows) -> Mask:
     if not len(rows):
         return np.zeros(0, bool)
     follows = (rows > 0) & (device.track[rows - 1] == device.track[rows])
-    since = np.where(follows, lookup(host.start, _launch_of(trace, rows - 1)), -1)
-    until = lookup(host.start, _launch_of(trace, rows))
+    since = np.where(follows, lookup(host.start, issuers(trace, rows - 1)), -1)
+    until = lookup(host.start, issuers(trace, rows))
 
     names_a_stream = np.array([d.waits_for_stream is not None for d in trace.details], bool)
     waits = np.flatnonzero((marks.kind == Kind.DEVICE_WAIT) & names_a_stream[marks.details])
@@ -207,7 +204,12 @@ def _while_waiting(activity: HostActivity, tracks: list[int], left: Coverage) ->
         yield Pieces.of(during.start, during.end, Cause.HOST_COLLECTIVE, latest)
         left -= during
 
-    yield Pieces.of(left.start, left.end, Cause.PYTHON, activity.next_operator(tracks, left.end))
+    cause: Cause | Rows = Cause.PYTHON
+    if not (host.kind == Kind.OPERATOR).any():
+        # Where operators were not recorded, the moments between two launches are their dispatch.
+        brief = left.end - left.start <= _LONGEST_DISPATCH_NS
+        cause = np.where(brief, Cause.LAUNCH_BOUND, Cause.PYTHON)
+    yield Pieces.of(left.start, left.end, cause, activity.next_operator(tracks, left.end))
 
 
 def _after_syncs(

@@ -14,6 +14,7 @@ from opscope.analyses.coverage import rows_by_device, split_busy
 from opscope.analyses.gaps import Gaps, find_gaps
 from opscope.analyses.hardware import device_time_is_missing
 from opscope.analyses.host_activity import Cause, HostActivity
+from opscope.analyses.phases import BACKWARD_WRAPPER
 from opscope.model.arrays import Rows, distinct_pairs, lookup, sum_by
 from opscope.model.kinds import Kind
 from opscope.model.report import Column, Report, Table
@@ -230,7 +231,7 @@ def _longest(trace: Trace, gaps: Gaps) -> Iterator[Row]:
 def _name(trace: Trace, number: int) -> str | None:
     if number < 0:
         return None
-    return trace.names[number].removeprefix("autograd::engine::evaluate_function: ")
+    return trace.names[number].removeprefix(BACKWARD_WRAPPER)
 
 
 def _notes(trace: Trace, host_code: list[Row]) -> Iterator[str]:

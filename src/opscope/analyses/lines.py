@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from opscope.analyses.attribution import Attribution, attribute
-from opscope.analyses.columns import DEVICE_TIME, FILE, LINE, STEPS
+from opscope.analyses.columns import DEVICE_TIME, FILE, LINE, steps_total
 from opscope.analyses.phases import Phase
 from opscope.analyses.source_lines import Precision
 from opscope.model.arrays import Integers, lookup, sum_by
@@ -107,7 +107,7 @@ def lines(
     return Report(
         f"Lines in {trace.source}",
         totals={
-            STEPS: len(trace.steps),
+            **steps_total(len(trace.steps)),
             ALL_CPU: whole["cpu_us"],
             ALL_PYTHON: whole["python_us"],
             DEVICE_TIME.for_device(trace.device_label): whole.get("device_us"),

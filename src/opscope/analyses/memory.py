@@ -9,7 +9,7 @@ import numpy as np
 
 from opscope.analyses import memory_columns as columns
 from opscope.analyses.attribution import Attribution, attribute
-from opscope.analyses.columns import DEVICE, FILE, LINE, STEPS
+from opscope.analyses.columns import DEVICE, FILE, LINE, steps_total
 from opscope.analyses.memory_findings import FEWEST_STEPS, memory_findings, step_states
 from opscope.analyses.memory_holders import (
     BEFORE_WINDOW,
@@ -67,7 +67,10 @@ def memory(trace: Trace, *, by: Literal["all", "op", "module", "line"] = "all") 
     chart = Chart("levels", "Memory in use", tables[-1], "time_us", ["allocated_bytes"], "device")
     return Report(
         f"Memory in {trace.source}",
-        totals={STEPS: len(trace.steps), columns.FAILURES: failures if len(trace.memory) else None},
+        totals={
+            **steps_total(len(trace.steps)),
+            columns.FAILURES: failures if len(trace.memory) else None,
+        },
         tables=tables,
         findings=memory_findings(trace, uses),
         warnings=[*trace.warnings, *attribution.headers.warnings, *_shortfalls(trace, uses)],

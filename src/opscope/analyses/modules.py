@@ -10,7 +10,7 @@ import numpy as np
 
 from opscope.analyses import modules_columns as columns
 from opscope.analyses.attribution import attribute
-from opscope.analyses.columns import DEVICE_TIME, STEPS
+from opscope.analyses.columns import DEVICE_TIME, steps_total
 from opscope.analyses.module_costs import ModuleCosts, Rest
 from opscope.analyses.module_folding import Branch, branches
 from opscope.analyses.module_tree import ModuleNode, ModuleTree
@@ -65,7 +65,7 @@ def modules(trace: Trace, *, depth: int | None = None, fold: bool = False) -> Re
     return Report(
         f"Modules in {trace.source}",
         totals={
-            STEPS: len(trace.steps),
+            **steps_total(len(trace.steps)),
             columns.ALL_CPU: builder.whole("cpu"),
             DEVICE_TIME.for_device(trace.device_label): builder.whole("device"),
             columns.ON_MODULES: None if share is None else 100 * share,

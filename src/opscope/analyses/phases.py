@@ -6,6 +6,7 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import NDArray
 
+from opscope.analyses.issuing import issuers
 from opscope.model.arrays import Mask, Rows, lookup
 from opscope.model.kinds import Kind
 from opscope.model.trace import Trace
@@ -26,11 +27,13 @@ class Phase(IntEnum):
         return self.name.lower()
 
 
+#: What autograd puts before the name of a backward node.
+BACKWARD_WRAPPER = "autograd::engine::evaluate_function: "
+
 # What torch itself names. Before 2022 a backward node had no wrapper, only its own name.
 _TORCH_NAMES = {
     Phase.DATA: r"enumerate\((DataLoader|DataPipe)\)#.*",
-    Phase.BACKWARD: r"autograd::engine::evaluate_function: .*|torch::autograd::\w+"
-    r"|[A-Z]\w*Backward\d*",
+    Phase.BACKWARD: rf"{BACKWARD_WRAPPER}.*|torch::autograd::\w+|[A-Z]\w*Backward\d*",
     Phase.OPTIMIZER: r"Optimizer\.(step|zero_grad)#.*",
 }
 # What people and frameworks call their own labels, once punctuation is taken out.
@@ -76,8 +79,7 @@ def host_phases(trace: Trace) -> NDArray[np.uint8]:
 
 def device_phases(trace: Trace, of_host: NDArray[np.uint8]) -> NDArray[np.uint8]:
     """The ``Phase`` of every row of ``trace.device``: that of the host code that launched it."""
-    device = trace.device
-    return lookup(of_host, np.where(device.launch >= 0, device.launch, device.owner), Phase.OTHER)
+    return lookup(of_host, issuers(trace), Phase.OTHER)
 
 
 def loop_tracks(trace: Trace, of_host: NDArray[np.uint8]) -> list[int]:

@@ -6,12 +6,13 @@ import itertools
 import os
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from opscope.analyses.columns import STEPS
+from opscope.analyses.columns import steps_total
 from opscope.analyses.distributed import columns
 from opscope.analyses.distributed.blame import acquittal, blame
 from opscope.analyses.distributed.collectives import POINT_TO_POINT, bus_factor
@@ -78,7 +79,7 @@ def ranks(
             columns.RANKS: len(roster.ranks),
             columns.WORLD_SIZE: roster.world_size,
             columns.MISSING: roster.missing,
-            STEPS: sum(number is not None for number, _ in grid.steps),
+            **steps_total(sum(number is not None for number, _ in grid.steps)),
             columns.REASON: verdict.reason,
         },
         tables=[
@@ -157,7 +158,8 @@ def _ranks_table(ranks: list[Rank], grid: Grid, matching: Matching) -> Table:
         order = sorted(range(len(ranks)), key=lambda place: -(values["late_us"][place] or 0))
         values = {key: [cells[place] for place in order] for key, cells in values.items()}
         title += ", latest first"
-    shown = [columns.RANK, columns.HOST, columns.RANK_STEPS, columns.MEAN_STEP, *_TIMES]
+    steps = replace(columns.RANK_STEPS, data_only=not any(values["steps"]))
+    shown = [columns.RANK, columns.HOST, steps, columns.MEAN_STEP, *_TIMES]
     shown += [columns.LATE, columns.TIMES_LAST, columns.WINDOWS]
     return Table("ranks", title, shown, values, default_limit=_RANKS_SHOWN)
 
@@ -239,6 +241,8 @@ def _notes(ranks: list[Rank], matching: Matching) -> list[str]:
     notes = list(ranks[0].parts[0].window.notes)
     if (most := max(len(rank.parts) for rank in ranks)) > 1:
         notes.append(f"Up to {most} windows of each rank are taken together.")
+    if not any(part.window.step_numbers for rank in ranks for part in rank.parts):
+        notes.append("No steps are marked, so each whole trace counts as one step.")
     tables = [part.window.collectives for rank in ranks for part in rank.parts]
     if outside := sum(int((table.selected & (table.step < 0)).sum()) for table in tables):
         notes.append(

@@ -8,6 +8,7 @@ import numpy as np
 
 from opscope.analyses.coverage import Coverage
 from opscope.analyses.host_activity import HostActivity
+from opscope.analyses.issuing import issue_times
 from opscope.analyses.phases import Phase
 from opscope.model.arrays import Integers, Rows, lookup
 from opscope.model.kinds import Kind
@@ -34,17 +35,13 @@ def without_empty_steps(trace: Trace) -> Trace:
     return replace(trace, steps=used, notes=[*trace.notes, note])
 
 
-def issue_times(trace: Trace) -> Integers:
-    """When each row of ``trace.device`` was launched; where that is not known, when it began."""
-    device = trace.device
-    return np.where(device.launch >= 0, lookup(trace.host.start, device.launch), device.start)
-
-
 def completed_bounds(trace: Trace) -> tuple[Integers, Integers]:
     """Each step's start and end, put off until the device had done all that came before them.
 
     A host that never waits can get through a step in a fraction of the time that it takes.
     """
+    if not trace.steps:
+        return step_bounds(trace)
     issued = issue_times(trace)
     order = np.argsort(issued, kind="stable")
     done = np.maximum.accumulate(trace.device.end[order])

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from opscope.analyses.columns import DEVICE, STEPS
+from opscope.analyses.columns import DEVICE, steps_total
 from opscope.analyses.findings.evidence import Evidence
 from opscope.analyses.findings.ranking import ranked_findings
 from opscope.analyses.hardware import device_time_is_missing
 from opscope.analyses.ops import ops
 from opscope.analyses.phases import Phase, device_phases
-from opscope.analyses.step_split import completed_bounds, step_bounds, without_empty_steps
+from opscope.analyses.step_split import step_bounds, without_empty_steps
 from opscope.model.arrays import sum_by
 from opscope.model.report import Column, Finding, Report, Table
 from opscope.model.trace import Trace
@@ -99,11 +100,13 @@ def summary(trace: Trace) -> Report:
         A report with findings, and the tables ``phases``, ``ops`` and ``steps``.
     """
     trace = without_empty_steps(trace)
-    operators = ops(trace)
-    evidence = Evidence(trace)
-    findings = ranked_findings(evidence)
-    steps = _step_table(evidence)
-    times = steps.values["step_us"]
+    # numpy lets another thread run while it computes.
+    with ThreadPoolExecutor(1) as beside:
+        operators = beside.submit(ops, trace)
+        evidence = Evidence(trace)
+        phases, steps = (beside.submit(table, evidence) for table in (_phase_table, _step_table))
+        findings = ranked_findings(evidence)
+    times = steps.result().values["step_us"]
     overhead = _profiler_overhead(trace)
     use = evidence.fullest
     device, product = _hardware(evidence)
@@ -115,7 +118,7 @@ def summary(trace: Trace) -> Report:
         DEVICE: device,
         PRODUCT: product,
         HEALTH: counted(len(trace.warnings), "warning") if trace.warnings else "complete",
-        STEPS: len(trace.steps),
+        **steps_total(len(trace.steps)),
         STEP_TIME: statistics.median(times) if times else None,
         replace(FASTEST, data_only=len(times) < 2): min(times, default=None),
         replace(SLOWEST, data_only=len(times) < 2): max(times, default=None),
@@ -129,7 +132,11 @@ def summary(trace: Trace) -> Report:
     return Report(
         f"Summary of {trace.source}",
         totals=totals,
-        tables=[_phase_table(evidence), _top_operators(operators.tables["ops"], trace), steps],
+        tables=[
+            phases.result(),
+            _top_operators(operators.result().tables["ops"], trace),
+            steps.result(),
+        ],
         findings=findings[:_MOST_FINDINGS],
         warnings=trace.warnings,
         notes=[*_notes(evidence, findings, doubt, overhead), *trace.notes],
@@ -163,7 +170,7 @@ def _profiler_overhead(trace: Trace) -> _Overhead:
 def _step_table(evidence: Evidence) -> Table:
     steps = evidence.trace.steps
     start, end = step_bounds(evidence.trace)
-    begun, completed = completed_bounds(evidence.trace)
+    begun, completed = evidence.completed
     times = {ONE_STEP.key: completed - begun, HOST_ONLY.key: end - start}
     for phase, column in PHASE_TIMES.items():
         times[column.key] = evidence.phase_time[phase].within(start, end)

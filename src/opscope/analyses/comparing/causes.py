@@ -6,12 +6,15 @@ import math
 from typing import NamedTuple
 
 from opscope.analyses.comparing.tallies import Cost, Signature, Tally
+from opscope.model.units import microseconds, spell_time
 
 # A change in the work is certain, and a change in speed may be noise. So the first is named
 # even where it explains only this much.
 _EXPLAINS = 0.3
 _STANDARD_ERRORS = 3
 _ROUNDING = 1e-6
+
+IN_SPEED = ("slower_per_call", "faster_per_call")
 
 
 class Cause(NamedTuple):
@@ -25,12 +28,26 @@ def cause_of(base: Tally | None, new: Tally | None) -> Cause:
     """Split the change into calls, inputs and speed, and name the part that explains it."""
     if base is None or new is None:
         return Cause("new" if base is None else "gone")
-    change = new.time - base.time
+    change, steady = new.time - base.time, new.steady_time - base.steady_time
     if abs(change) < _ROUNDING:
         return Cause("unchanged")
+    if abs(steady) < _ROUNDING:
+        return Cause("occasional_slow_calls", "otherwise unchanged")
+    cause = _steady_cause(base, new, steady)
+    if steady / change >= (_EXPLAINS if cause.word in IN_SPEED else 0):
+        return cause
+    return Cause("occasional_slow_calls", f"otherwise {signed_time(microseconds(steady))}")
+
+
+def signed_time(us: float) -> str:
+    """Such as "+1.20 ms"."""
+    return ("+" if us > 0 else "") + spell_time(us)
+
+
+def _steady_cause(base: Tally, new: Tally, change: float) -> Cause:
     before, after = base.by_signature, new.by_signature
     if set(before) == {Signature()} or set(after) == {Signature()}:
-        before, after = ({Signature(): Cost(t.calls, t.time)} for t in (base, new))
+        before, after = ({Signature(): Cost(t.calls, t.steady_time)} for t in (base, new))
     removed, added = _surplus(before, after), _surplus(after, before)
     went, came = _total(removed), _total(added)
     replaced = min(went.calls, came.calls)
@@ -94,6 +111,8 @@ def _other_kernel(base: Tally, new: Tally, change: float) -> Cause | None:
     if sum((came if change > 0 else went).values()) < _EXPLAINS * abs(change):
         return None
     before, after = (max(side, key=side.__getitem__, default=None) for side in (went, came))
+    if before and after and _short(before) == _short(after):
+        return Cause("other_kernel", f"another variant of {_short(after)}")
     if before and after:
         return Cause("other_kernel", f"{_short(before)} to {_short(after)}")
     return Cause("other_kernel", f"now {_short(after)}" if after else f"was {_short(before or '')}")

@@ -39,7 +39,12 @@ NEW_STEPS = Column(
     "new_steps", "New steps", Unit.COUNT, "The new side's steps that were judged.", data_only=True
 )
 REASON = Column("reason", "Evidence", Unit.TEXT, "The verdict in a sentence.")
-LARGEST = Column("largest_change", "Largest change", Unit.TEXT, "The first row of `ops`, in words.")
+LARGEST = Column(
+    "largest_change",
+    "Largest change",
+    Unit.TEXT,
+    "The row of `ops` that best explains the verdict.",
+)
 
 SETTING = Column("kind", "Setting", Unit.TEXT, "What differs, such as `hardware`.")
 BASE_VALUE = Column("base", "Base", Unit.TEXT, "Its value on the base side.")
@@ -57,7 +62,7 @@ SHARE = Column(
     "share_percent",
     "Share",
     Unit.PERCENT,
-    "Its share of the change in the recorded step, stalls aside; null where changes cancel.",
+    "Its share of the change in the recorded step; null where changes cancel.",
     drop_order=2,
 )
 CAUSE = Column("cause", "Cause", Unit.TEXT, "Why it changed, such as `more_calls`.")
@@ -68,6 +73,14 @@ CLEAR = Column(
     Unit.FLAG,
     "Whether the change is over three standard errors, between steps or between runs.",
     drop_order=5,
+)
+STALLS = Column(
+    "stall_us",
+    "In stalls",
+    _US,
+    "The part of the change that is in calls far slower than the same call in other steps.",
+    drop_order=4,
+    signed=True,
 )
 BASE_CALLS = Column("base_calls", "Base calls", Unit.COUNT, "Calls per step.", data_only=True)
 NEW_CALLS = Column("new_calls", "New calls", Unit.COUNT, "Calls per step.", data_only=True)
@@ -83,7 +96,9 @@ SOURCE = Column("source", "Run", Unit.PATH, "The run's folder or file.")
 RUN_STEPS = Column("steps", "Steps", Unit.COUNT, "The steps that were judged.")
 RUN_STEP = Column("step_us", "Step", _US, "The run's typical step time.")
 STEP = Column("step", "Step", Unit.INDEX, "The step's number in its run.")
-STEP_TIME = Column("step_us", "Step time", _US, "The step's wall time.")
+STEP_TIME = Column(
+    "step_us", "Step time", _US, "Its time; if recorded, until the device had done its work."
+)
 
 CASE = Column("name", "Case", Unit.NAME, "The benchmark case and contender.")
 CASE_DEVICE = Column("device", "Device", Unit.TEXT, "Where it ran on each side.", drop_order=4)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from opscope.analyses.comparing.runs import Run
+from opscope.analyses.comparing.runs import UNPROFILED, Run
 from opscope.analyses.comparing.verdict import (
     FASTER,
     SLOWER,
@@ -27,7 +27,7 @@ _UNEVEN = 0.05
 
 
 def doubts(
-    judgement: Judgement, times: list[list[list[int]]], runs: list[Run]
+    judgement: Judgement, times: list[list[list[int]]], runs: list[Run], timing: str
 ) -> tuple[Judgement, list[Notice]]:
     """The judgement that stands, and warnings. ``times`` is by side, run and step."""
     judgement, warnings = _with_slow_steps(judgement, times)
@@ -39,7 +39,7 @@ def doubts(
             judgement = replace(judgement, verdict=UNCHANGED, low=1.0, high=1.0)
     for run, series in zip(runs, (*times[0], *times[1]), strict=True):
         warnings += _drift(run.source, series)
-        if run.trace:
+        if run.trace and timing == UNPROFILED:
             warnings += _backlog(run.trace)
         if run.record and run.record.exit_status:
             message = f"{run.source} ended with status {run.record.exit_status}. Check its output."
@@ -89,6 +89,7 @@ def _drift(source: str, series: list[int]) -> list[Notice]:
 
 
 def _backlog(trace: Trace) -> list[Notice]:
+    """Unprofiled steps are timed on the host alone."""
     if not trace.steps or not trace.device.selected.any():
         return []
     late = int(trace.device.end[trace.device.selected].max()) - trace.steps[-1].end
@@ -96,7 +97,7 @@ def _backlog(trace: Trace) -> list[Notice]:
         return []
     message = (
         f"In {trace.source} the device worked for {spell_time(microseconds(late))} after the last "
-        "step ended, so the host's step times may understate the cost. Record more steps, or "
-        "synchronise at the end of each."
+        "recorded step ended, so unprofiled steps, which are timed on the host, may look too "
+        "short. Let the script run for more steps, or synchronise at the end of each."
     )
     return [Notice("device_behind_host", message)]

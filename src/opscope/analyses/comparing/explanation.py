@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from opscope.analyses.comparing import columns
-from opscope.analyses.comparing.causes import Cause, cause_of, is_beyond_noise
+from opscope.analyses.comparing.backends import with_common_names
+from opscope.analyses.comparing.causes import IN_SPEED, Cause, cause_of, is_beyond_noise
 from opscope.analyses.comparing.runs import Run, extent
-from opscope.analyses.comparing.stalls import stalled_time
 from opscope.analyses.comparing.tallies import Operators, Tallies, Work, averaged, find_stand_ins
 from opscope.analyses.coverage import Coverage
+from opscope.analyses.step_split import completed_bounds
 from opscope.model.kinds import Kind
 from opscope.model.report import Column, Table
 from opscope.model.trace import STEP_NAME, Trace
@@ -22,7 +23,7 @@ from opscope.model.units import counted, microseconds, spell_time
 
 Row = dict[str, Any]
 
-_PARTS = ("operators", "outside_operators", "stalls", "idle", "overlap", "remainder")
+_PARTS = ("operators", "outside_operators", "idle", "overlap", "remainder")
 _ROWS_SHOWN = 10
 
 
@@ -61,7 +62,10 @@ class Side:
 
     def _parts_of(self, run: Operators) -> dict[str, float]:
         trace, host = run.trace, run.trace.host
-        steps = Coverage.of_pairs([(s.start, s.end) for s in trace.steps] or [extent(trace)])
+        whole = not trace.steps
+        steps = (
+            Coverage.of_pairs([extent(trace)]) if whole else Coverage.of(*completed_bounds(trace))
+        )
         total = int(self.work(run).time.sum())
         if self.on_device:
             used = Coverage.of_rows(trace.device, trace.device.selected)
@@ -74,8 +78,6 @@ class Side:
                 work.time[np.isin(work.owner, np.flatnonzero(host.kind == Kind.STEP))].sum()
             )
             parts = {"operators": total - outside, "outside_operators": outside}
-            parts["stalls"] = int(run.stalled.sum())
-            total += parts["stalls"]
         parts["overlap"] = min(used.length - total, 0)
         parts["remainder"] = steps.length - sum(parts.values())
         return {part: time / max(len(trace.steps), 1) for part, time in parts.items()}
@@ -84,16 +86,17 @@ class Side:
 class Explanation:
     """The tables that account for the difference between two sides' recorded steps."""
 
-    def __init__(self, base: list[Run], new: list[Run], *, keep_stalls: bool) -> None:
+    def __init__(self, base: list[Run], new: list[Run]) -> None:
         traces = [[run.trace for run in side if run.trace] for side in (base, new)]
         self.other_backend = len({t.device_label for side in traces for t in side}) > 1
-        stand_ins = find_stand_ins(*traces, other_backend=self.other_backend)
+        if self.other_backend:
+            traces = with_common_names(*traces)
+        self._stand_ins = find_stand_ins(*traces, other_backend=self.other_backend)
         self.base, self.new = (
-            Side([Operators(t, stand_ins, None if keep_stalls else stalled_time(t)) for t in side])
-            for side in traces
+            Side([Operators(trace, self._stand_ins) for trace in side]) for side in traces
         )
         self._parts = self.base.parts(), self.new.parts()
-        before, after = (sum(parts.values()) - parts["stalls"] for parts in self._parts)
+        before, after = (sum(parts.values()) for parts in self._parts)
         self._change = after - before
         self.operator_rows = self._operator_rows(self.base.operators(), self.new.operators())
         self.both_on_devices = self.base.on_device and self.new.on_device
@@ -112,10 +115,12 @@ class Explanation:
         shown = [columns.PART, columns.BASE_TIME, columns.NEW_TIME, columns.DELTA]
         return Table.from_rows("parts", "Parts of a step", shown, rows)
 
-    def stall_notes(self) -> list[str]:
-        """What was set aside, so that a stall which is the real change is not lost from sight."""
+    def notes(self) -> list[str]:
+        """The stalls, and the operators of ``opscope ops`` that have no row here."""
         notes = []
         for name, side in (("base", self.base), ("new", self.new)):
+            if side.on_device:
+                continue
             run = max(side.runs, key=lambda run: int(run.stalled.max(initial=0)))
             if run.stalled.any():
                 row = int(run.stalled.argmax())
@@ -123,9 +128,15 @@ class Explanation:
                 notes.append(
                     f"On the {name} side, {counted(count, 'call')} took far longer than in other "
                     f"steps, at worst {run.trace.names[run.trace.host.name[row]]} by "
-                    f"{spell_time(microseconds(run.stalled[row]))}. "
-                    "No operator is charged with that."
+                    f"{spell_time(microseconds(run.stalled[row]))}."
                 )
+        if self._stand_ins:
+            first, *others = sorted(self._stand_ins)
+            more = f" and {len(others):,} more" if others else ""
+            notes.append(
+                f"Where the sides carry out an operator by different means ({first}{more}), "
+                "that operator has their time."
+            )
         return notes
 
     def operators_table(self) -> Table:
@@ -152,7 +163,8 @@ class Explanation:
         largest = max((abs(row["delta_us"]) for row in rows), default=0)
         if (change := microseconds(self._change)) and abs(change) >= largest / 3:
             rows = [{**row, "share_percent": 100 * row["delta_us"] / change + 0.0} for row in rows]
-        shown = [first, *columns.CHANGE_COLUMNS]
+        stalls = replace(columns.STALLS, data_only=not any(row["stall_us"] for row in rows))
+        shown = [first, *columns.CHANGE_COLUMNS, stalls]
         return Table.from_rows(name, title, shown, rows, default_limit=_ROWS_SHOWN)
 
     def _operator_rows(self, before: Tallies, after: Tallies) -> list[Row]:
@@ -168,7 +180,7 @@ class Explanation:
 def operator_cause(before: Tallies, after: Tallies, key: Any, name: str) -> Cause:
     """A step's own time is not an operator's: it is Python, or waiting."""
     cause = cause_of(before.get(key), after.get(key))
-    if name == STEP_NAME and cause.word in ("slower_per_call", "faster_per_call"):
+    if name == STEP_NAME and cause.word in IN_SPEED:
         return Cause("outside_operators", "Python or waiting")
     return cause
 
@@ -185,7 +197,9 @@ def times_row(before: float, after: float) -> Row:
 def change_row(before: Tallies, after: Tallies, key: Any, cause: Cause) -> Row:
     """The cells of one name's change."""
     base, new = before.get(key), after.get(key)
+    stalls = (new.stalled if new else 0) - (base.stalled if base else 0)
     return {
+        "stall_us": round(microseconds(stalls), 6) + 0.0,
         **times_row(base.time if base else 0, new.time if new else 0),
         "base_calls": round(base.calls, 6) if base else 0,
         "new_calls": round(new.calls, 6) if new else 0,

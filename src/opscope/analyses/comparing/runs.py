@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from opscope.analyses.estimates import FEWEST_VALUES
+from opscope.analyses.step_split import completed_bounds, without_empty_steps
 from opscope.model.errors import TraceError, UsageError
 from opscope.model.kinds import Kind
 from opscope.model.report import Notice
@@ -53,7 +54,8 @@ class Run:
         if self.trace is None:
             return []
         if self.trace.steps:
-            return [(s.number, s.end - s.start) for s in self.trace.steps if s.end > s.start]
+            numbered = zip(self.trace.steps, _step_times(self.trace), strict=True)
+            return [(step.number, time) for step, time in numbered if time > 0]
         start, end = extent(self.trace)
         return [(None, end - start)] if end > start else []
 
@@ -89,9 +91,10 @@ def read_run_of(
     if not trace.steps and (trace.host.kind == Kind.STEP).any():
         raise UsageError(f"No step of {trace.source} lies in that time range. Widen it.")
     run = Run(trace.source, trace, trace.run, trace.process)
-    run.notes, run.warnings = list(trace.notes), list(trace.warnings)
     run.steps_chosen = len(trace.steps) < int(np.count_nonzero(trace.host.kind == Kind.STEP))
-    times = [step.end - step.start for step in trace.steps]
+    trace = without_empty_steps(trace)
+    run.notes, run.warnings = list(trace.notes), list(trace.warnings)
+    times = _step_times(trace)
     if not run.steps_chosen and len(times) > FEWEST_VALUES and _is_warm_up(trace, times):
         run.notes.append(
             f"Step {trace.steps[0].number} of {trace.source} took "
@@ -102,6 +105,11 @@ def read_run_of(
     # What ran before the first step or after the last belongs to no step.
     run.trace = trace.narrow(steps={step.number for step in trace.steps}) if trace.steps else trace
     return run
+
+
+def _step_times(trace: Trace) -> list[int]:
+    begun, completed = completed_bounds(trace)
+    return list((completed - begun).tolist())
 
 
 def _is_warm_up(trace: Trace, times: list[int]) -> bool:

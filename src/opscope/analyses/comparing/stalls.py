@@ -1,7 +1,7 @@
 """Calls that took far longer than the same call does in the other steps.
 
 A host that is interrupted for milliseconds charges them to whichever operator was running. In a
-few recorded steps, one such stall can outrank a real change.
+few recorded steps, one such stall can outweigh a real change, so a comparison tells the two apart.
 """
 
 import numpy as np

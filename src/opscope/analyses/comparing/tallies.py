@@ -6,10 +6,13 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from opscope.analyses.comparing.stalls import stalled_time
+from opscope.analyses.issuing import issue_times
 from opscope.analyses.operator_costs import counted_calls
 from opscope.analyses.ops import NO_OPERATOR
 from opscope.model.arrays import Integers, Mask, Rows, distinct_pairs, lookup, sum_by
@@ -41,6 +44,8 @@ class Tally:
     kernels: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     #: The squared standard error of ``time``; None where one step cannot show it.
     variance: float | None = None
+    #: The time of stalls, which ``by_signature`` leaves out so that they blur no other cause.
+    stalled: float = 0.0
 
     @property
     def calls(self) -> float:
@@ -48,9 +53,14 @@ class Tally:
         return sum(cost.calls for cost in self.by_signature.values())
 
     @property
+    def steady_time(self) -> float:
+        """Per step, without stalls."""
+        return sum(cost.time for cost in self.by_signature.values())
+
+    @property
     def time(self) -> float:
         """Per step."""
-        return sum(cost.time for cost in self.by_signature.values())
+        return self.steady_time + self.stalled
 
 
 Tallies = dict[Any, Tally]
@@ -66,6 +76,8 @@ class Work:
     issued: Integers
     #: Index into ``Trace.names`` of the kernel or stand-in that did it, or -1.
     kernel: Rows
+    #: The part of ``time`` that was a stall.
+    stalled: Integers
 
 
 class Operators:
@@ -75,13 +87,9 @@ class Operators:
     where the other side has ``aten::miopen_convolution``) counts towards the one that chose it.
     """
 
-    def __init__(
-        self, trace: Trace, stand_ins: set[str] | None = None, stalled: Integers | None = None
-    ) -> None:
+    def __init__(self, trace: Trace, stand_ins: set[str] | None = None) -> None:
         host = trace.host
         self.trace = trace
-        #: Each row's self time that is set aside, and charged to no operator.
-        self.stalled = np.zeros(len(host), np.int64) if stalled is None else stalled
         own = ~is_runtime(host.kind)
         self._innermost = host.nearest(own)
         is_operator = host.kind == Kind.OPERATOR
@@ -94,22 +102,26 @@ class Operators:
         self.calls = counted_calls(trace) & own & ~self._stands_in
         self.calls &= host.kind != Kind.HOST_COLLECTIVE
 
+    @cached_property
+    def stalled(self) -> Integers:
+        """The part of each host row's self time that was a stall."""
+        return stalled_time(self.trace)
+
     def host_work(self, *, with_waits: bool = True) -> Work:
         """Self time on the host; without ``with_waits``, less the waits for a device."""
         host = self.trace.host
         counted = host.selected & (host.kind != Kind.HOST_COLLECTIVE)
         rows = np.flatnonzero(counted if with_waits else counted & (host.kind != Kind.SYNC))
         stand_in = np.where(self._stands_in[rows], host.name[rows], -1)
-        time = host.self_time[rows] - self.stalled[rows]
-        return Work(self.row[rows], time, host.start[rows], stand_in)
+        time, issued = host.self_time[rows], host.start[rows]
+        return Work(self.row[rows], time, issued, stand_in, self.stalled[rows])
 
     def device_work(self) -> Work:
         """Kernels, copies and memsets."""
         device, rows = self.trace.device, np.flatnonzero(self.trace.device.selected)
-        launch = device.launch[rows]
-        issued = np.where(launch >= 0, lookup(self.trace.host.start, launch), device.start[rows])
-        owner = lookup(self.row, device.owner[rows])
-        return Work(owner, device.duration[rows], issued, device.name[rows])
+        owner, time = lookup(self.row, device.owner[rows]), device.duration[rows]
+        issued = issue_times(self.trace)[rows]
+        return Work(owner, time, issued, device.name[rows], np.zeros_like(time))
 
     def names(self) -> set[str]:
         """The operators that were called."""
@@ -184,15 +196,18 @@ def _tally(
         np.append(call_inputs, lookup(trace.host.inputs, work.owner, 0)),
     )
     calls = np.bincount(cell[: len(call_key)], minlength=len(keys))
-    times = sum_by(cell[len(call_key) :], work.time, len(keys))
+    steady = work.time - work.stalled
+    times = sum_by(cell[len(call_key) :], steady, len(keys))
     signatures = {number: _signature(trace.inputs[number]) for number in set(inputs.tolist())}
     for key, number, count, time in _rows(keys, inputs, calls, times):
         cost = found[labels[key]].by_signature[signatures[number]]
         cost.calls += count / steps
         cost.time += time / steps
+    for row in np.flatnonzero(work.stalled).tolist():
+        found[labels[work_key[row]]].stalled += int(work.stalled[row]) / steps
 
     keys, kernels, cell = distinct_pairs(work_key, work.kernel)
-    for key, kernel, time in _rows(keys, kernels, sum_by(cell, work.time, len(keys))):
+    for key, kernel, time in _rows(keys, kernels, sum_by(cell, steady, len(keys))):
         if kernel >= 0:
             found[labels[key]].kernels[trace.names[kernel]] += time / steps
 
@@ -226,6 +241,7 @@ def averaged(runs: list[Tallies]) -> Tallies:
     merged: Tallies = defaultdict(Tally)
     for run in runs:
         for key, tally in run.items():
+            merged[key].stalled += tally.stalled / len(runs)
             for signature, cost in tally.by_signature.items():
                 merged[key].by_signature[signature].calls += cost.calls / len(runs)
                 merged[key].by_signature[signature].time += cost.time / len(runs)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opscope.analyses.issuing import issuers
 from opscope.model.arrays import Integers, Mask, Rows, lookup
 from opscope.model.kinds import Kind
 from opscope.model.trace import Details, Inputs, Trace
@@ -78,8 +79,7 @@ def find_collectives(trace: Trace, step_starts: Integers, step_ends: Integers) -
     host, device = trace.host, trace.device
     on_host = np.flatnonzero(host.kind == Kind.HOST_COLLECTIVE)
     on_device = np.flatnonzero(device.kind == Kind.COLLECTIVE)
-    launch = device.launch[on_device]
-    call = np.where(launch >= 0, launch, device.owner[on_device])
+    call = issuers(trace, on_device)
     issued = np.where(call >= 0, lookup(host.start, call), device.start[on_device])
     if (call >= 0).any():
         # One that was launched before recording began belongs to an earlier step.

@@ -26,7 +26,9 @@ RANK = Column("rank", "Rank", Unit.INDEX, "The global rank.")
 HOST = Column("host", "Host", Unit.NAME, "The machine, where the trace names it.", drop_order=7)
 RANK_STEPS = Column("steps", "Steps", Unit.COUNT, "The steps that it recorded.", drop_order=6)
 MEAN_STEP = Column("mean_step_us", "Mean step", _US, "Its time per step.", drop_order=4)
-STEP_TIME = Column("step_us", "In steps", _US, "The time of its steps on the host.")
+STEP_TIME = Column(
+    "step_us", "In steps", _US, "The time of its steps, until the device had done their work."
+)
 COMPUTE = Column(
     "compute_us", "Compute", _US, "Time with a kernel running; on a CPU, with an operator running."
 )

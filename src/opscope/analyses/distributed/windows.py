@@ -12,6 +12,8 @@ import numpy as np
 
 from opscope.analyses.coverage import Coverage
 from opscope.analyses.distributed.collectives import Collectives, find_collectives
+from opscope.analyses.issuing import issue_times
+from opscope.analyses.step_split import completed_bounds
 from opscope.model.arrays import Integers
 from opscope.model.errors import OpscopeError
 from opscope.model.kinds import Kind
@@ -59,6 +61,7 @@ class Window:
     #: Empty where no steps are marked; the columns below then have one row, for the whole.
     step_numbers: list[int]
     step_start: Integers
+    #: Until the device had done the step's work.
     step_time: Integers
     compute: Integers
     communication: Integers
@@ -83,6 +86,7 @@ def summarise(source: Trace | Path, reading: Reading) -> Window | Unreadable:
     last = max((int(table.end.max()) for table in (host, device) if len(table)), default=0)
     bounds = [(step.start, step.end) for step in trace.steps] if marked else [(first, last + 1)]
     starts, ends = np.array(bounds, np.int64).reshape(-1, 2).T
+    begun, completed = completed_bounds(trace) if marked else (starts, ends - 1)
     collectives = find_collectives(trace, starts, ends)
     compute, communication, overlap = _by_step(trace, collectives, starts, ends)
     return Window(
@@ -93,7 +97,7 @@ def summarise(source: Trace | Path, reading: Reading) -> Window | Unreadable:
         extent=(trace.origin + first, trace.origin + last),
         step_numbers=[step.number for step in trace.steps],
         step_start=starts,
-        step_time=ends - starts - (not marked),
+        step_time=completed - begun,
         compute=compute,
         communication=communication,
         overlap=overlap,
@@ -128,9 +132,8 @@ def _computing(trace: Trace) -> tuple[Integers, Integers, Integers]:
     host, device = trace.host, trace.device
     if trace.has_device_time:
         rows = np.flatnonzero(device.selected & (device.kind == Kind.KERNEL))
-        start, launch = device.start[rows], device.launch[rows]
-        issued = np.where(launch >= 0, np.append(host.start, 0)[launch], start)
-        return start, start + device.duration[rows], issued
+        start = device.start[rows]
+        return start, start + device.duration[rows], issue_times(trace)[rows]
     talks = trace.names_where(lambda name: name.startswith(_COMMUNICATING))[host.name]
     operators = host.selected & (host.kind == Kind.OPERATOR) & ~talks
     # An operator around a collective, such as a backward hook, may be waiting for it.

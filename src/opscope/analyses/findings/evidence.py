@@ -11,11 +11,12 @@ from opscope.analyses.attribution import attribute
 from opscope.analyses.coverage import BusySplit, Coverage, rows_by_device, split_busy
 from opscope.analyses.gaps import Pieces, find_gaps
 from opscope.analyses.host_activity import HostActivity
+from opscope.analyses.issuing import issue_times
 from opscope.analyses.memory_use import MemoryUse, memory_uses
+from opscope.analyses.phases import BACKWARD_WRAPPER
 from opscope.analyses.step_split import (
     completed_bounds,
     extent,
-    issue_times,
     loop_time,
     split_loop_time,
 )
@@ -38,6 +39,7 @@ class Evidence:
         self.trace = trace
         self.activity = HostActivity(trace)
         self.loop_time = loop_time(trace)
+        self.completed = completed_bounds(trace)
         self.phase_time = split_loop_time(self.activity, self.loop_time)
         self.devices = rows_by_device(trace)
         self.device = max(
@@ -61,7 +63,7 @@ class Evidence:
         trace = self.trace
         if not trace.steps:
             return extent(trace, self.loop_time | self.split.busy)
-        steps = Coverage.of(*completed_bounds(trace))
+        steps = Coverage.of(*self.completed)
         narrowed_further = self.loop_time.length < sum(s.end - s.start for s in trace.steps)
         return (
             steps & extent(trace, self.loop_time | self.split.busy) if narrowed_further else steps
@@ -103,7 +105,7 @@ class Evidence:
         """How much of the time falls in each step; one figure where there are no steps."""
         if not self.trace.steps:
             return np.array([time.length], np.int64)
-        return time.within(*completed_bounds(self.trace))
+        return time.within(*self.completed)
 
     def share(self, nanoseconds: float) -> float:
         """As a fraction of the time under study."""
@@ -135,7 +137,7 @@ class Evidence:
         name = self.trace.names[
             np.bincount(self.trace.host.name[rows[known]], weights[known]).argmax()
         ]
-        return name.removeprefix("autograd::engine::evaluate_function: ")
+        return name.removeprefix(BACKWARD_WRAPPER)
 
     def placed(self, finding: Finding, rows: Rows, weights: Integers) -> Finding:
         """Add the user's line that has the most weight among host rows, if any is known."""

@@ -21,6 +21,7 @@ from opscope.model.trace import Trace
 from opscope.model.units import counted, microseconds
 
 _MILLISECOND = 1_000_000
+_SHORTEST_STALL_NS = 2 * _MILLISECOND
 # Recording an operator with its shapes costs about this much, which a loader that indexes a
 # tensor for each sample pays many times. A run without the profiler does not.
 _RECORDING_NS = 5_000
@@ -85,7 +86,10 @@ def python_stalls(evidence: Evidence) -> Iterator[Finding]:
     collectives = np.flatnonzero(host.kind == Kind.HOST_COLLECTIVE)
     explained = np.concatenate([operators, activity.loading, activity.compiling, collectives])
     quiet = evidence.loop_time - Coverage.of_rows(host, explained)
-    stalls = evidence.unhidden(_recurring(evidence.trace, quiet, np.sort(host.start[operators])))
+    if (quiet.end - quiet.start).max(initial=0) < _SHORTEST_STALL_NS:
+        return
+    starts = np.sort(host.start[operators], kind="stable")
+    stalls = evidence.unhidden(_recurring(evidence.trace, quiet, starts))
     if evidence.device and len(stalls):
         queued = evidence.idle.due_to(Cause.UNKNOWN, Cause.STREAM_WAIT)
         stalls -= Coverage.of(queued.start, queued.start + queued.duration)
@@ -115,7 +119,7 @@ def _recurring(trace: Trace, quiet: Coverage, operator_starts: Integers) -> Cove
     """The long stretches that most steps have at the same place. A busy machine's fall anywhere."""
     step_start, step_end = step_bounds(trace)
     step, start, end = quiet.pieces(step_start, step_end)
-    step, start, end = (column[end - start >= 2 * _MILLISECOND] for column in (step, start, end))
+    step, start, end = (column[end - start >= _SHORTEST_STALL_NS] for column in (step, start, end))
     operators_before = np.searchsorted(operator_starts, start)
     recurs = np.zeros(len(step), bool)
     # Steps may differ in length, so a place is counted from either end.
