@@ -65,3 +65,12 @@ def test_latest_match_equals_a_search(rows, asked):
         *np.array(asked, np.int64).reshape(-1, 2).T,
     )
     assert latest_match(*columns).tolist() == [expected(*pair) for pair in asked]
+
+
+def test_the_innermost_row_is_found_far_above_the_last_to_start(tmp_path):
+    built = TraceBuilder()
+    for depth in range(50):
+        built.op("aten::mm", depth, 100 - 2 * depth)
+    host = built.load(tmp_path).host
+    rows = host.innermost(np.full(101, host.track[0]), np.arange(101) * 1000)
+    assert rows.tolist() == [*range(50), *range(49, -2, -1)]

@@ -130,3 +130,13 @@ def test_each_file_of_a_folder_is_glanced_at_once(tmp_path, monkeypatch):
     monkeypatch.setattr(folders, "_head", lambda path: glanced.append(path.name) or head(path))
     assert opscope.load(tmp_path, rank=1).rank == 1
     assert glanced == ["0.json", "1.json", "2.json"]
+
+
+@pytest.mark.parametrize("recorded", [0, 1])
+def test_empty_windows_beside_one_or_none_that_recorded(tmp_path, recorded):
+    for number in range(3):
+        built = TraceBuilder().window(1000 * number, 100)
+        (built.op("aten::mm", 10, 5) if number < recorded else built).write(tmp_path / f"{number}")
+    trace = opscope.load(tmp_path)
+    assert (len(trace.host), codes(trace)) == (recorded, ["no_events"])
+    assert opscope.summary(trace).to_dict()["warnings"]
