@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from opscope.analyses.enclosing import enclosing
 from opscope.analyses.issuing import issuers
 from opscope.analyses.module_tree import ModuleTree
 from opscope.analyses.phases import BACKWARD_WRAPPER, host_phases, in_subtrees
@@ -147,7 +146,7 @@ class Attribution:
     def memory_moments(self, records: Rows) -> Moments:
         """When some rows of ``trace.memory`` happened."""
         track, time = self.trace.memory.track[records], self.trace.memory.time[records]
-        return Moments(track, time, enclosing(self.trace.host, track, time))
+        return Moments(track, time, self.trace.host.innermost(track, time))
 
     @cached_property
     def _backward(self) -> tuple[Rows, Rows]:

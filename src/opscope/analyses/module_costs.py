@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opscope.analyses.attribution import Attribution
-from opscope.analyses.enclosing import enclosing
 from opscope.analyses.phases import Phase, in_subtrees
 from opscope.model.arrays import Integers, Mask, Rows, lookup, sum_by
 from opscope.model.kinds import Kind
@@ -113,7 +112,7 @@ class ModuleCosts:
     def _add_calls(self) -> None:
         tree, host = self._attribution.tree, self._trace.host
         calls = np.flatnonzero(tree.is_call & tree.spans.selected)
-        row = enclosing(host, tree.spans.track[calls], tree.spans.start[calls])
+        row = host.innermost(tree.spans.track[calls], tree.spans.start[calls])
         slot = self._slots(tree.node_of_span[calls], row, Rest.OUTSIDE_MODULES)
         self._add("calls", slot, ~self._is_backward(row) & (slot < self.first_rest))
         counted = host.selected[tree.regions] & ~self._is_backward(tree.regions)

@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opscope.analyses.coverage import Coverage
-from opscope.analyses.enclosing import enclosing
 from opscope.analyses.phases import Phase
 from opscope.model.arrays import Integers, Mask, Rows, lookup
 from opscope.model.spans import NestedSpans
@@ -62,7 +61,7 @@ def python_time(
         parts.append(np.stack([np.full(len(start), track), start, free, waiting])[:, free > 0])
     tracks, start, free, waiting = np.concatenate(parts, axis=1)
 
-    row = lookup(host.nearest(~is_work), enclosing(host, tracks, start))
+    row = lookup(host.nearest(~is_work), host.innermost(tracks, start))
     selected = lookup(host.selected, row, False)
     # Between two steps it is the profiler that runs.
     counted = np.ones(len(row), bool) if not trace.steps else row >= 0
