@@ -35,7 +35,7 @@ opscope lines $runs/lines --limit 3
 # Work on the whole batch at once.
 #
 # ```{literalinclude} scripts/fast_step.py
-# :diff: scripts/slow_step.py
+# :pyobject: standardize
 # ```
 #
 # ## Prove it

@@ -35,7 +35,7 @@ test $status = 1
 # ## Change it, and check again
 #
 # ```{literalinclude} scripts/any_device.py
-# :diff: scripts/cuda_only.py
+# :emphasize-lines: 6,7,9,10,18
 # ```
 
 # %%
