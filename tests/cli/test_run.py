@@ -113,7 +113,7 @@ def test_a_window_found_by_a_worse_boundary_is_replaced(tmp_path):
 
 
 def test_a_boundary_that_comes_too_late_leaves_the_earlier_window(tmp_path):
-    script = "for _ in range(14): model(torch.ones(2, 8))\ntime.sleep(0.3); step()"
+    script = "for _ in range(14): model(torch.ones(2, 8))\nstep(); step(); step()"
     run = run_script(tmp_path, BACKWARD_LOOP, script)
     assert run.process.step_on == "Linear.forward()"
     assert run.steps() == [3, 4, 5, 6, 7]

@@ -157,7 +157,7 @@ class Recorder:
         window = self.window
         if window is None or window.thread != threading.get_ident():
             return
-        has_fallback = bool(self._fallback.pieces)
+        has_fallback = bool(self._fallback.pieces or self._ledger.journal.fallback_traces)
         if self._whole_steps or (window.is_recording and not has_fallback and self._is_first):
             whole_steps = self._whole_steps
             self._save_window(cut=True)
