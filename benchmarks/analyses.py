@@ -70,7 +70,8 @@ def main() -> None:
             commands = {name: [*OPSCOPE, name, path, *flags] for name in ("ops", *ANALYSES)}
             if cached:
                 run_once(commands["ops"])
-            costs = race(commands, rounds=5 if cached else 3)
+            # Reading takes seconds and is the same in every command, so one round shows it.
+            costs = race(commands, rounds=5 if cached else 1)
             base = costs.pop("ops")
             reading = "opened again from the cache" if cached else "read from the file"
             print(f"Analyses of {title}, {reading}")

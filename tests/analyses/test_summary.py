@@ -121,3 +121,9 @@ def test_a_real_device(tmp_path):
     assert opscope.summary(trace).findings[0].code == "tiny_kernels"
     assert opscope.idle(trace).tables["causes"].rows[0]["cause"] == "launch_bound"
     assert opscope.flops(trace).tables["flops"].rows[0]["device"] != "cpu"
+
+
+def test_a_first_step_is_not_lengthened_by_the_queue_that_it_found(corpus):
+    report = opscope.summary(opscope.load(corpus / "cuda-a100-graphs-nccl-triton.json.gz"))
+    # The host takes 210 to 217 ms over each step, and the device is 155 ms behind it throughout.
+    assert report.tables["steps"].values["step_us"] == pytest.approx([215_000] * 5, rel=0.02)

@@ -204,12 +204,12 @@ def _while_waiting(activity: HostActivity, tracks: list[int], left: Coverage) ->
         yield Pieces.of(during.start, during.end, Cause.HOST_COLLECTIVE, latest)
         left -= during
 
-    cause: Cause | Rows = Cause.PYTHON
+    between: Cause | Rows = Cause.PYTHON
     if not (host.kind == Kind.OPERATOR).any():
         # Where operators were not recorded, the moments between two launches are their dispatch.
         brief = left.end - left.start <= _LONGEST_DISPATCH_NS
-        cause = np.where(brief, Cause.LAUNCH_BOUND, Cause.PYTHON)
-    yield Pieces.of(left.start, left.end, cause, activity.next_operator(tracks, left.end))
+        between = np.where(brief, Cause.LAUNCH_BOUND, Cause.PYTHON)
+    yield Pieces.of(left.start, left.end, between, activity.next_operator(tracks, left.end))
 
 
 def _after_syncs(

@@ -153,7 +153,7 @@ def test_a_device_that_idles_for_no_known_reason_is_not_healthy(findings):
         ("nccl-8rank-dlrm", ["exposed_communication", "tiny_kernels", "host_syncs"]),
         ("cpu-only-ranked.json.gz", ["collective_waits"]),
         ("cuda-v100-ns-epoch-timestamps.json.gz", []),
-        ("cuda-v100-async-cpu-to-gpu.json.gz", []),
+        ("cuda-v100-async-cpu-to-gpu.json.gz", ["exposed_communication"]),
     ],
 )
 def test_public_traces(corpus, name, expected):

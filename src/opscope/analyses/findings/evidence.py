@@ -13,7 +13,7 @@ from opscope.analyses.gaps import Pieces, find_gaps
 from opscope.analyses.host_activity import HostActivity
 from opscope.analyses.issuing import issue_times
 from opscope.analyses.memory_use import MemoryUse, memory_uses
-from opscope.analyses.phases import BACKWARD_WRAPPER
+from opscope.analyses.phases import BACKWARD_WRAPPER, Phase
 from opscope.analyses.step_split import (
     completed_bounds,
     extent,
@@ -40,7 +40,6 @@ class Evidence:
         self.activity = HostActivity(trace)
         self.loop_time = loop_time(trace)
         self.completed = completed_bounds(trace)
-        self.phase_time = split_loop_time(self.activity, self.loop_time)
         self.devices = rows_by_device(trace)
         self.device = max(
             self.devices,
@@ -48,6 +47,11 @@ class Evidence:
             default=None,
         )
         self._all_device_rows = self.devices[self.device] if self.device else _NO_ROWS
+
+    @cached_property
+    def phase_time(self) -> dict[Phase, Coverage]:
+        """The loop's time in each phase."""
+        return split_loop_time(self.activity, self.loop_time)
 
     @cached_property
     def device_rows(self) -> Rows:

@@ -26,7 +26,7 @@ _WITH_A_DEVICE = (
 
 def ranked_findings(evidence: Evidence) -> list[Finding]:
     """What will end the run comes first; then the most time at stake; then what costs none."""
-    checks = [*_ALWAYS, *(_WITH_A_DEVICE if evidence.device else ())]
+    checks = [*(_WITH_A_DEVICE if evidence.device else ()), *_ALWAYS]
     if not device_time_is_missing(evidence.trace):
         checks.append(on_host.unfused_optimizer)
         if not evidence.trace.has_device_time:
