@@ -79,6 +79,12 @@ def test_a_stall_counts_in_its_row_and_does_not_pass_for_the_real_change(compare
     assert any("aten::relu by 2.40 ms" in note for note in report.notes)
 
 
+def test_a_change_in_the_work_stays_the_headline_when_stalls_add_to_it(compare):
+    new = host_trace(lambda step: [MM, ("aten::mm", 2500 if step == 3 else 100, MM[2])], python=160)
+    report = compare(host_trace([MM]), new)
+    assert report.totals["largest_change"] == "aten::mm, +500.00 us a step (more calls)"
+
+
 def test_an_occasional_slow_call_is_named_when_it_is_the_only_change(compare):
     report = compare(host_trace([MM, RELU]), with_one_slow_relu(MM))
     assert report.totals["largest_change"].startswith("aten::relu, +400.00 us a step (occasional")

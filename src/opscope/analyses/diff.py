@@ -220,16 +220,15 @@ def _first_change(table: Table, judgement: Judgement) -> str | None:
     steady = changed and judgement.trimmed
 
     def change(row: Mapping[str, Any]) -> float:
-        return float(row["delta_us"] - row["stall_us"] * steady)
+        stalled = steady and row["cause"] == "occasional_slow_calls"
+        return float(row["delta_us"] - row["stall_us"] * stalled)
 
     first = max(table.rows, key=lambda row: abs(change(row)), default=None)
     if first is None or not change(first):
         return None
     said = f"{first['name']}, {signed_time(change(first))} a step"
-    if steady and first["stall_us"]:
-        said += " without stalls"
-        if first["cause"] == "occasional_slow_calls":
-            return said
+    if change(first) != first["delta_us"]:
+        return f"{said} without its stalls"
     in_speed = first["cause"] in (*IN_SPEED, "outside_operators", "occasional_slow_calls")
     doubt = ", perhaps noise" if in_speed and not changed else ""
     return f"{said} ({first['cause'].replace('_', ' ')}{doubt})"
