@@ -11,6 +11,7 @@ timed by the whole process's CPU clock.
 import math
 import multiprocessing
 import os
+import random
 import statistics
 import tempfile
 import time
@@ -59,9 +60,17 @@ def make_step(workload):
     return step
 
 
+def scatter_heap():
+    """Forks would all share one layout, and its luck. Hold these blocks to have another."""
+    sizes = random.SystemRandom()
+    blocks = [bytearray(int(2 ** sizes.uniform(10, 17))) for _ in range(400)]
+    return sizes.sample(blocks, len(blocks) // 2)
+
+
 def serve(pipe, workload, ours, torchs):
     """A contender: run a burst whenever asked, and answer with its median step time."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Kineto logs each start and stop.
+    _held = scatter_heap()
     if ours is not None:
         begin(ours)
     step = make_step(workload)
@@ -153,7 +162,7 @@ def main():
     show("noise: plain Python against itself, slower by", noise, "%")
     outside_the_window("inference", pairs=9, rounds=EARLY_BURSTS + 30)
     outside_the_window("mlp", pairs=7, rounds=EARLY_BURSTS + 30)
-    outside_the_window("transformer", pairs=7, rounds=10)
+    outside_the_window("transformer", pairs=11, rounds=6)
     print("Recorded steps, against torch.profiler with the same options")
     for workload in WORKLOADS:
         inside_the_window(workload)

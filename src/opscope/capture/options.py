@@ -12,8 +12,8 @@ from opscope.model.errors import UsageError
 AUTOMATIC_KINDS = ("optimizer", "backward", "forward")
 #: Later steps are timed only while they are recorded.
 MOST_STEP_TIMES = 1000
-#: Timing costs microseconds, which would show in steps shorter than this, so fewer are timed.
-SHORT_STEP_NS = 500_000
+#: Timing costs up to tens of microseconds, which would show in shorter steps, so fewer are timed.
+SHORT_STEP_NS = 3_000_000
 MOST_SHORT_STEP_TIMES = 64
 
 
