@@ -45,7 +45,7 @@ _CONTROL = re.compile(r"[\x00-\x1f]")
 # Nothing that we read lies deeper, and decoders recurse.
 _KEPT_DEPTH = 32
 _ENDINGS_TRIED = 24
-_STEPS_BACK = 200
+_MEMBERS_READ_AGAIN = 500
 
 
 @dataclass
@@ -89,9 +89,12 @@ class _Repairer:
 
     def run(self) -> Repaired | None:
         self._value()
-        for _ in range(_STEPS_BACK):
+        # One pass reads at most a member for each byte, so no text can take more than linear time.
+        members_left = len(self.text) + _MEMBERS_READ_AGAIN
+        while members_left:
             try:
-                while self.state.closers:
+                while self.state.closers and members_left:
+                    members_left -= 1
                     self._member()
             except _DeadEndError:
                 pass
@@ -213,7 +216,7 @@ class _Repairer:
                 text = text[: brace.start()]
                 break
         end = self.state.position + len(text.rstrip(b", \t\r"))
-        if not _AFTER_BARE_VALUE.match(self.text, end):
+        if end == self.state.position or not _AFTER_BARE_VALUE.match(self.text, end):
             raise _DeadEndError
         self._fault("invalid_values")
         self._write(b"null", end)

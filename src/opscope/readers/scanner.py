@@ -272,7 +272,7 @@ class Scanner:
     def _repaired(self) -> tuple[Batch, int] | None:
         """Try ever longer stretches, each up to something that looks like an event's end."""
         length = 0
-        for _ in range(_MOST_PIECES):
+        for _ in range(1 if self._adrift else _MOST_PIECES):
             end = self._search(_EVENT_END, length)
             if end is None or (length and probes.is_whole_event(self._peek(end[1])[length:])):
                 break
