@@ -33,6 +33,7 @@ class Fallback:
         self, options: RunOptions, labels: OpenLabels, ask_for_check: Callable[[], None]
     ) -> None:
         self.pieces: list[Recording] = []
+        self._discarded: list[Recording] = []
         self.running: Recording | None = None
         self.is_over = False
         self.is_capped = False
@@ -90,9 +91,14 @@ class Fallback:
         self.pause()
 
     def discard(self) -> None:
-        """Free everything: a window has recorded a step."""
+        """Give up every piece: a window has recorded a step."""
         self.end()
+        self._discarded += self.pieces
         self.pieces.clear()
+
+    def free(self) -> None:
+        """Free what was given up. That takes long enough to show as a gap inside a window."""
+        self._discarded.clear()
 
     def check(self, kind: DeviceKind, *, between_calls: bool = False) -> None:
         """Begin a new piece if one is due and this is a safe place; stop at the cap.

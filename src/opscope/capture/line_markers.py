@@ -11,7 +11,7 @@ import inspect
 import linecache
 import sys
 from collections.abc import Callable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -47,6 +47,13 @@ def _running_frame(frame: FrameType | None) -> FrameType | None:
     while frame is not None and not is_user_file(frame.f_code.co_filename):
         frame = None if frame.f_code.co_name == _IMPORT else frame.f_back
     return frame
+
+
+def _is_generated(code: CodeType) -> bool:
+    """The methods of named tuples and dataclasses have the same file name as ``python -c``."""
+    return code.co_filename == "<string>" and (
+        code.co_name.startswith("__") or code.co_varnames[:1] == ("_cls",)
+    )
 
 
 class LineMarkers(Instrument):
@@ -177,7 +184,7 @@ class LineMarkers(Instrument):
         if self._in_compiled_call:
             return None
         code = frame.f_code
-        if is_user_file(code.co_filename):
+        if is_user_file(code.co_filename) and not _is_generated(code):
             if code.co_flags & _RESUMABLE:  # It goes on in the middle of a line.
                 self._mark_if_new(frame)
             return self._on_line

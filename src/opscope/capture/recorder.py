@@ -83,6 +83,7 @@ class Recorder:
         self.step += 1
         if closes:
             self._save_window()
+            self._fallback.free()
         self.begin_step(just_stopped=bool(closes))
 
     def begin_step(self, *, just_stopped: bool = False) -> None:
