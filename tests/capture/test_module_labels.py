@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import opscope
+from tests.support.environment import torch_guards_on_module_calls
 from tests.support.recordings import line_rows, module_rows, record
 
 X = torch.ones(4, 8)
@@ -175,7 +176,7 @@ def test_a_compiled_model_is_one_row_and_is_compiled_once(tmp_path, compiled_fir
 
     trace = record(tmp_path, step, steps=2, warmup=int(compiled_first), with_stack=stacks)
     model(X)
-    assert len(graphs) == 1
+    assert 1 <= len(graphs) <= 1 + (torch_guards_on_module_calls() and not compiled_first)
     rows = module_rows(trace)
     assert list(rows) == [""]
     assert (rows[""]["calls"], rows[""]["compiled"]) == (2, True)
@@ -256,6 +257,7 @@ def test_the_fused_transformer_path_still_runs(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_scripted_module_is_a_leaf(tmp_path):
     model = nn.Sequential(torch.jit.script(nn.Sequential(nn.Linear(8, 8))), nn.Tanh())
     trace = record(tmp_path, lambda: model(X), profile_memory=True)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from tests.support.commands import opscope
 from tests.support.profiled_scripts import (
@@ -106,6 +107,7 @@ def test_the_steps_that_a_waiting_profiler_marks_are_not_counted_twice(tmp_path)
     assert not straddling(run.ranges())
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 def test_a_script_may_trace_its_model_inside_the_window(tmp_path):
     script = """
         model = torch.nn.Sequential(model).requires_grad_(False)

@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from tests.support.environment import torch_guards_on_module_calls
+
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs fork")
 
 SET_UP = """
@@ -123,7 +125,7 @@ CASES = {
         (
             "auto",
             1,
-            "torch.jit.trace(other, x, check_trace=False)\n"
+            "if hasattr(torch.jit, 'trace'): torch.jit.trace(other, x, check_trace=False)\n"
             "torch.fx.symbolic_trace(nn.Sequential(other))\nother(x)",
         ),
         ("Sequential.forward()", 1),
@@ -155,7 +157,8 @@ CASES = {
             "graphs = []; other[0].register_forward_hook(lambda *_: None)\n"
             "m = torch.compile(other, backend=lambda graph, _: graphs.append(1) or graph)\n"
             "m(x); finder.settle(); m(x); assert not is_wrapped(other)\n"
-            "finder.rest(); m(x); assert graphs == [1] and not is_wrapped(m)",
+            "finder.rest(); m(x); assert not is_wrapped(m)\n"
+            f"assert 1 <= len(graphs) <= {1 + torch_guards_on_module_calls()}",
         ),
         ("Sequential.forward()", 2),
     ),

@@ -14,7 +14,7 @@ TRAINING = f"""
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.ReLU(), torch.nn.Linear(16, 1))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    @torch.jit.script
+    @getattr(torch.jit, "script", lambda function: function)
     def scripted(x):
         with record_function("scripted"):
             return x.sum()

@@ -8,3 +8,10 @@ def skip_outside_ci(reason):
     if os.environ.get("CI") == "true":
         pytest.fail(reason)
     pytest.skip(reason)
+
+
+def torch_guards_on_module_calls():
+    """Whether Dynamo may recompile when a wrapper of module calls leaves: 2.16 does, 2.13 not."""
+    import torch
+
+    return torch.__version__ >= "2.14"
