@@ -6,13 +6,14 @@ from opscope.cli.main import main
 from tests.support.commands import opscope, opscope_json
 from tests.support.runs import host_trace
 
+# Wide enough that the planted change outweighs any stall of a busy machine.
 SCRIPT = """
 import sys, torch
 from torch import nn
 layers, batch = map(int, sys.argv[1:])
-model = nn.Sequential(*[nn.Linear(256, 256) for _ in range(layers)])
+model = nn.Sequential(*[nn.Linear(768, 768) for _ in range(layers)])
 optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
-inputs = torch.randn(batch, 256)
+inputs = torch.randn(batch, 768)
 for _ in range(20):
     optimizer.zero_grad()
     model(inputs).sum().backward()
@@ -46,10 +47,10 @@ def test_a_real_larger_batch_is_other_shapes_and_more_memory(runs):
     tables = opscope_json("diff", runs / "base", runs / "batch")["tables"]
     assert tables["ops"][0]["name"] in ("aten::mm", "aten::addmm")
     assert tables["ops"][0]["cause"] == tables["modules"][0]["cause"] == "other_shapes"
-    assert {"kind": "batch_shape", "base": "[256, 256]", "new": "[1024, 256]"} in tables[
+    assert {"kind": "batch_shape", "base": "[256, 768]", "new": "[1024, 768]"} in tables[
         "differences"
     ]
-    assert tables["memory"][0]["delta_bytes"] >= 768 * 256 * 4
+    assert tables["memory"][0]["delta_bytes"] >= (1024 - 256) * 768 * 4
 
 
 @pytest.mark.gpu

@@ -15,6 +15,7 @@ from opscope.model.errors import UsageError
 from opscope.model.report import Notice, Report
 from opscope.model.units import spell_time
 from opscope.readers.load import load
+from opscope.render.view import HOW_TO_SEE_ALL
 
 _DeviceType: Any = torch.autograd.DeviceType  # type: ignore[attr-defined]
 _FIGURES = {
@@ -142,11 +143,12 @@ class KeyAverages(list[Average]):
             )
         report = self.report(sort_by=sort_by)
         report.title = header or report.title
-        return report.render(
+        table = report.render(
             format,
             limit=len(self) if row_limit < 0 else row_limit,
             full_names=max_name_column_width is None or max_name_column_width > 55,
         )
+        return table.replace(HOW_TO_SEE_ALL, "a row limit of -1 shows every row")
 
     @property
     def self_cpu_time_total(self) -> float:

@@ -8,6 +8,7 @@ from opscope.model.units import counted, spell_time
 from opscope.render.cells import VERBATIM_UNITS, is_known, spell, visible
 from opscope.render.names import shorten_all
 
+HOW_TO_SEE_ALL = "--limit all shows every row"
 NOTHING_TO_SHOW = "Nothing to show."
 #: Where no terminal sets a limit, names are still shortened to this many cells.
 LONGEST_NAME = 100
@@ -47,7 +48,7 @@ class TableView:
         """Says how many rows were left out, if any were."""
         if not self.left_out:
             return None
-        return f"{counted(self.left_out, 'more row')} not shown (--limit all shows every row)."
+        return f"{counted(self.left_out, 'more row')} not shown ({HOW_TO_SEE_ALL})."
 
 
 def table_views(report: Report, limit: int | None) -> Iterator[TableView]:
