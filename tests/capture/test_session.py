@@ -24,6 +24,7 @@ def test_an_exception_keeps_the_steps_so_far_and_the_traceback(tmp_path):
     run = run_script(tmp_path, BACKWARD_LOOP, "for _ in range(5): step()\ntorch.eye(2)\n1 / 0")
     assert run.done.returncode == 1
     assert "ZeroDivisionError" in run.done.stderr
+    assert "ended with status 1" in run.done.stderr
     assert run.steps() == [3, 4]
     assert run.calls()["aten::eye"] > 0
     assert run.codes == ["fewer_steps"]

@@ -131,7 +131,7 @@ class Reporter:
             notices = [notice for process in run.processes for notice in process.warnings]
             report = Report("Run without profiling", warnings=notices)
         boundary = _boundary_note(run)
-        report.notes = [*boundary, *report.notes]
+        report.notes = [*boundary, *report.notes, *_failure_note(run)]
         _add_redirects(report, [run])
         if self._args.output:
             for note in boundary:
@@ -162,6 +162,15 @@ def _contained() -> Iterator[None]:
         pass
     except Exception as error:
         print_error(str(error) if isinstance(error, OpscopeError) else f"No report: {error!r}")
+
+
+def _failure_note(run: RunRecord) -> list[str]:
+    if not run.exit_status:
+        return []
+    note = f"The command ended with status {run.exit_status}, so this covers what ran until then."
+    if run.options["device"] is None and not any(process.step_on for process in run.processes):
+        note += " If it names a device that is not here, give --device auto."
+    return [note]
 
 
 def _boundary_note(run: RunRecord) -> list[str]:
