@@ -20,7 +20,7 @@ from opscope.readers.scanner import Batch
 from opscope.readers.signatures import Role, Signatures, identifier
 from opscope.readers.timestamps import durations, nanoseconds
 
-_EVENTS_AT_ONCE = 1000
+_EVENTS_AT_ONCE = 300
 _RECORD_SEPARATOR = b"\x02"
 
 Key = TypeVar("Key", bound=Hashable)
@@ -111,11 +111,11 @@ class Collector:
         numbers = [number_of[e.name, e.cat, e.ph, e.pid, e.tid] for e in events]
         signature = np.frombuffer(array("i", numbers), "i")
         role = np.frombuffer(number_of.roles, np.uint8).take(signature)
-        counts = np.bincount(role, minlength=len(Role)).tolist()
+        counts = np.bincount(role, minlength=Role.MALFORMED + 1).tolist()
         is_span = role <= Role.PLAIN_SPAN
-        spans_before = len(self.spans) + np.cumsum(is_span) - is_span
+        spans_before = len(self.spans) + is_span.cumsum() - is_span
 
-        if is_span.any():
+        if any(counts[: Role.PLAIN_SPAN + 1]):
             self._add_spans(_chosen(events, is_span), signature[is_span], role[is_span])
         if counts[Role.MEMORY]:
             chosen = role == Role.MEMORY
@@ -146,13 +146,14 @@ class Collector:
             duration=durations([e.dur for e in events]),
         )
         spans.pad(count, details=0)
-        if role.min() == Role.PLAIN_SPAN:
+        lowest = role.min()
+        if lowest == Role.PLAIN_SPAN:
             spans.pad(count, external=0, sequence=-1, forward_thread=0, inputs=0, correlation=-1)
             return
         arguments = [e.args for e in events]
         spans.add(external=[a.external for a in arguments])
         # Kineto groups events by type, so most batches need only one of these two.
-        if role.min() < Role.LINKED:
+        if lowest < Role.LINKED:
             self._add_operator_fields(arguments, role, first_row)
         else:
             spans.pad(count, sequence=-1, forward_thread=0, inputs=0)

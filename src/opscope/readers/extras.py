@@ -11,7 +11,7 @@ from opscope.readers.events import DECODE_ERRORS
 from opscope.readers.scanner import Batch
 
 #: Without one of these in a batch, its collectives have no details to decode.
-COLLECTIVE_SIGNS = (b'"Collective name"', b'"In msg ')
+COLLECTIVE_SIGNS = (b"Collective name", b"In msg")
 #: Between the raw shapes and the raw types of an operator. JSON cannot hold this byte.
 FIELD_SEPARATOR = b"\x01"
 

@@ -20,7 +20,7 @@ from opscope.readers.foreign import NOT_A_TRACE, foreign_format, foreign_json
 from opscope.readers.limits import EVENT_BYTES
 from opscope.readers.repair import EVENT_KEY, repair_object
 
-BATCH_BYTES = 256 << 10
+BATCH_BYTES = 160 << 10
 _SMALLEST_BATCH = 1 << 10
 _LOOKAHEAD = 4 << 10
 # How many pieces that each look like an event one damaged event may consist of.

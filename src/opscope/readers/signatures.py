@@ -1,7 +1,6 @@
 """Interning (name, category, phase, pid, tid), so that each distinct one is judged once."""
 
 import re
-from enum import IntEnum
 
 from opscope.model.kinds import Kind
 from opscope.readers.categories import kind_of
@@ -15,8 +14,11 @@ OUT_OF_MEMORY = "[OutOfMemory]"
 _NEEDS_ARGUMENTS = re.compile(r"\w+::\w*(conv(olution|\dd|_transpose)|attention|attn)")
 
 
-class Role(IntEnum):
-    """What to take from an event. The order groups the roles that are gathered together."""
+class Role:
+    """What to take from an event. The order groups the roles that are gathered together.
+
+    These are plain integers: numpy takes microseconds to compare an array with an enum.
+    """
 
     #: A host range, with inputs and a sequence number.
     OPERATOR = 0
@@ -79,7 +81,7 @@ class Signatures(dict[Signature, int]):
         return number
 
 
-def _role_of_span(name: str, kind: Kind) -> Role:
+def _role_of_span(name: str, kind: Kind) -> int:
     if kind > Kind.HOST_COLLECTIVE:
         return _ROLE_BY_KIND.get(kind, Role.LINKED)
     if name == "record_param_comms" or kind == Kind.COLLECTIVE_CALL:
@@ -87,7 +89,7 @@ def _role_of_span(name: str, kind: Kind) -> Role:
     return Role.OPERATOR_WITH_ARGUMENTS if _NEEDS_ARGUMENTS.match(name) else Role.OPERATOR
 
 
-def _role_of_point(name: str, category: str, phase: str) -> Role:
+def _role_of_point(name: str, category: str, phase: str) -> int:
     if phase == "M":
         named = name in ("process_name", "process_labels", "thread_name")
         return Role.METADATA if named else Role.IGNORED
