@@ -213,7 +213,9 @@ def allow_on_lazy_parameters(wrapper: Any) -> None:
 def graph_is_being_traced() -> bool:
     """Whether ``torch.jit.trace`` or ``torch.fx`` is turning calls into a graph."""
     tracer = sys.modules.get("torch.fx._symbolic_trace")
-    in_fx = getattr(tracer, "_is_fx_tracing_flag", False)
+    # Newer releases keep the flag for each thread, behind a function.
+    ask = getattr(tracer, "_get_is_fx_tracing", None)
+    in_fx = ask() if ask else getattr(tracer, "_is_fx_tracing_flag", False)
     return bool(in_fx or torch.jit.is_tracing())  # type: ignore[attr-defined,no-untyped-call]
 
 
