@@ -163,6 +163,7 @@ class Session:
         with self._guarded():
             if is_loader_worker():
                 self._fallback.discard()
+                self._fallback.free()
             else:
                 self._fallback.check(kind_in_use())
 
