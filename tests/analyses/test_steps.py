@@ -62,6 +62,14 @@ def test_an_even_run_is_healthy_only_once_it_has_ended(run_of):
     assert opscope.summary(run_of([10] * 12, status=None)).totals["verdict"] == "unknown"
 
 
+def test_slow_steps_lead_to_the_first_of_them_that_was_recorded(run_of):
+    walls = [10 + 3000 * (number in (2, 5, 7, 20)) for number in range(40)]
+    folder = run_of(walls, activities=[SAVE], sampled=[(n, 0, 2990 * MS) for n in (2, 5, 7, 20)])
+    report = opscope.steps(folder)
+    assert report.tables["slow"].values["step"] == [2]
+    assert report.tables["slow"].places[0].step == report.findings[0].place.step == 5
+
+
 def test_periodic_saves_outside_the_window_lead_the_summary(run_of):
     slow = (20, 40, 60, 80)
     walls = [10 + 3000 * (number in slow) for number in range(100)]

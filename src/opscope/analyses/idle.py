@@ -84,10 +84,13 @@ def idle(trace: Source) -> Report:
     for table in (host_code, longest):
         table.sort(key=lambda row: -row["idle_us"])
 
+    at = {"stretch": "device"}
     tables = [
-        Table.from_rows("devices", "Devices", OF_DEVICES, devices),
-        Table.from_rows("causes", "Causes", OF_CAUSES, causes, default_limit=None),
-        Table.from_rows("host_code", "Host code", OF_HOST_CODE, host_code, default_limit=10),
+        Table.from_rows("devices", "Devices", OF_DEVICES, devices, located_by=at),
+        Table.from_rows("causes", "Causes", OF_CAUSES, causes, default_limit=None, located_by=at),
+        Table.from_rows(
+            "host_code", "Host code", OF_HOST_CODE, host_code, default_limit=10, located_by=at
+        ),
         Table.from_rows(
             "longest_gaps",
             "Longest gaps",

@@ -17,7 +17,7 @@ from opscope.derived.steps import step_times
 from opscope.derived.whole_run import Times, WholeRun, is_narrowed, run_of
 from opscope.model.formatting import counted, format_ns
 from opscope.model.history import COLD_STEPS, PHASES, StepHistory
-from opscope.model.report import Chart, Column, Report, Row, Table, Unit, microseconds
+from opscope.model.report import Chart, Column, Place, Report, Row, Table, Unit, microseconds
 from opscope.model.steps import step_bounds
 from opscope.model.trace import Trace
 
@@ -215,6 +215,7 @@ def _time_table(run: WholeRun) -> Table:
 
 
 def _slow_table(run: WholeRun) -> Table:
+    slowdowns = [] if run.history.are_requests else run.slowdowns
     rows: list[Row] = [
         {
             "cause": found.activity.cause,
@@ -227,16 +228,11 @@ def _slow_table(run: WholeRun) -> Table:
             "line": found.activity.line,
             "stack": list(found.activity.stack) or None,
         }
-        for found in ([] if run.history.are_requests else run.slowdowns)
+        for found in slowdowns
     ]
-    nowhere = dict.fromkeys(("cause", "file", "line"))
+    places = [Place(step=run.first_recorded(found.rows)) for found in slowdowns]
     return Table.from_rows(
-        "slow",
-        "What the slow steps did",
-        OF_SLOW,
-        rows,
-        default_limit=_CAUSES_SHOWN,
-        located_by=nowhere,
+        "slow", "What the slow steps did", OF_SLOW, rows, default_limit=_CAUSES_SHOWN, places=places
     )
 
 

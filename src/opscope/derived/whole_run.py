@@ -88,6 +88,10 @@ class WholeRun:
         """How many steps the rows hold."""
         return int(self.count[rows].sum())
 
+    def first_recorded(self, rows: list[int]) -> int | None:
+        """The number of the earliest of these steps that the profiler recorded."""
+        return min(self.number[rows][self.recorded[rows]].tolist(), default=None)
+
     def total(self, times: Times, rows: Mask) -> float:
         """A column's sum over the steps of the rows."""
         return float((times * self.count)[rows].sum())

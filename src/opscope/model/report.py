@@ -111,7 +111,8 @@ class Place(NamedTuple):
     cause: str | None = None
     #: The part of a step, such as ``backward``.
     phase: str | None = None
-    #: The first of the ``details`` of a chart on the timeline, which stands for those stretches.
+    #: The first of the ``details`` of a chart on the timeline, which stands for those stretches;
+    #: or a device, which stands for its gaps.
     stretch: str | None = None
 
     @classmethod
@@ -170,6 +171,8 @@ class Table:
     #: timeline. This names other columns by field, as in ``{"duration_us": "idle_us"}``, or None
     #: for a field whose column means something else.
     located_by: Mapping[str, str | None] = field(default_factory=dict)
+    #: Each row's place, where no column gives it.
+    places: Sequence[Place] = ()
 
     @classmethod
     def from_rows(
@@ -199,7 +202,8 @@ class Table:
         """The first ``limit`` rows, or all of them for None."""
         if limit is None or limit >= len(self):
             return self
-        return replace(self, values={key: cells[:limit] for key, cells in self.values.items()})
+        values = {key: cells[:limit] for key, cells in self.values.items()}
+        return replace(self, values=values, places=self.places[:limit])
 
     def to_pandas(self) -> Any:
         """The table as a pandas DataFrame."""

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from opscope.analyses.page.timeline import timeline
@@ -181,6 +183,25 @@ def test_rows_lead_to_their_places(show, trace):
         expect(view.matches).to_contain_text(matches)
     expect(view.selection).to_contain_text("400.00 us · at 0.800 ms")
     expect(view.range).to_have_text("600.00 us of 2.00 ms")
+
+
+def test_a_device_leads_to_its_own_gaps_and_a_what_if_to_what_it_shortens(show, tmp_path):
+    built = training()
+    for at in (500, 900):
+        built.kernel("other", at, 10, launched=at - 5, device=1)
+    built.label("enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__", 1850, 120)
+    tab = show(page_of(built.load(tmp_path), "idle", "critical-path", "timeline"))
+    for section, table, words, selected, matches in [
+        ("idle", "devices", "cuda:0", "400.00 us · at 0.800 ms", " of 3 matches"),
+        ("idle", "devices", "cuda:1", "390.00 us · at 0.510 ms", "1 of 1 match"),
+        ("idle", "causes", re.compile("cuda:1.*python"), "python", " of 2 matches"),
+        ("critical-path", "changes", "data-ready", "120.00 us · at 1.850 ms", "1 of 1 match"),
+    ]:
+        row = go_to(tab, section).locator(f"[data-name={table}] tbody tr", has_text=words)
+        row.get_by_role("link", name="Show on the timeline").click()
+        view = Timeline(tab)
+        expect(view.selection).to_contain_text(selected)
+        expect(view.matches).to_contain_text(matches)
 
 
 def test_search_finds_what_tables_show_and_leaves_callers_readable(show, trace):

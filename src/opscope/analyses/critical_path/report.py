@@ -23,7 +23,8 @@ from opscope.derived.dependencies.changes import NAMED
 from opscope.derived.dependencies.graph import Graph, graph_of_ranks
 from opscope.derived.dependencies.path import CriticalPath, critical_path_of
 from opscope.derived.dependencies.pieces import Spent
-from opscope.model.report import Chart, Column, Notice, Report, Table, microseconds
+from opscope.derived.host_activity import Cause
+from opscope.model.report import Chart, Column, Notice, Place, Report, Table, microseconds
 from opscope.model.trace import Trace
 
 OPTIONS = (
@@ -42,6 +43,14 @@ OPTIONS = (
         gather=list,
     ),
 )
+
+#: What each assumption would shorten, as the timeline shows it.
+_SHORTENED = {
+    "no-launch-cost": Place(stretch=Spent.HOST.word),
+    "no-syncs": Place(cause=Cause.HOST_SYNC.word),
+    "data-ready": Place(stretch=Spent.DATA.word),
+    "free-communication": Place(stretch=Spent.COMMUNICATION.word),
+}
 
 
 def critical_path(
@@ -117,7 +126,14 @@ def report_on(
         kinds,
         *sums.others(),
         Table.from_rows("gains", "If twice as fast", columns.OF_GAINS, gains, data_only=changed),
-        Table.from_rows("changes", "If assumed", columns.OF_CHANGES, changes, data_only=changed),
+        Table.from_rows(
+            "changes",
+            "If assumed",
+            columns.OF_CHANGES,
+            changes,
+            data_only=changed,
+            places=[_SHORTENED.get(row["change"], Place()) for row in changes],
+        ),
     ]
     drawn = segments(ranks[path.part], path.pieces[path.part], path.times[path.part])
     return Report(

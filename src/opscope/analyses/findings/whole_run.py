@@ -59,14 +59,13 @@ def slow_steps(
         f"{' each' * (s.count > 1)} {run_words.doing(s.activity, with_line=s is not found[0])}."
         for s in named
     ]
-    recorded = {step.number for step in trace.steps} & set(run.number[found[0].rows].tolist())
     yield Found(
         f"Slow steps add {format_ns(lost)}, which is {lost / run.loop_ns:.0%} of the loop; a "
         f"typical step takes {format_ns(run.typical_ns or 0)}. {' '.join(sentences)}",
         " ".join(dict.fromkeys(_advice(s.activity, trace.world_size) for s in named[:2])),
         lost,
         _line(found[0].activity),
-        place=Place(step=min(recorded)) if recorded else None,
+        place=Place(step=run.first_recorded(found[0].rows)),
         steps=run.steps(~run.cold),
     )
 

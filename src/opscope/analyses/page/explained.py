@@ -45,6 +45,7 @@ def gap_layers(recorded: Recorded) -> Iterator[Layer]:
         facts = {
             "name": Fact(main, lambda number: f"idle: {_words(number)}"),
             "note": Fact(main, lambda number: _explanation(number, "mostly waits")),
+            "stretch": _same(device, len(main)),
         }
         ended_by = gaps.ended_by + len(trace.host)
         yield _layer(heading, 0, Category.GAP, gaps.start, gaps.end, facts, ended_by)
@@ -52,6 +53,7 @@ def gap_layers(recorded: Recorded) -> Iterator[Layer]:
             "name": Fact(cause, _words),
             "cause": Fact(cause, lambda number: Cause(number).word),
             "note": Fact(cause, lambda number: _explanation(number, "waits")),
+            "stretch": _same(device, len(cause)),
         }
         end = slices.start + slices.duration
         yield _layer(heading, 1, Category.CAUSE, slices.start, end, facts, slices.row)
@@ -76,7 +78,8 @@ def chart_layers(recorded: Recorded, charts: Sequence[Chart]) -> Iterator[Layer]
             for key in (chart.x, chart.y[0])
         )
         end = start + duration
-        facts = {"name": _fact(values[chart.series] if chart.series else [chart.title] * len(end))}
+        name = _fact(values[chart.series]) if chart.series else _same(chart.title, len(end))
+        facts = {"name": name}
         if chart.details:
             facts["note"] = facts["stretch"] = _fact(values[chart.details[0]])
         heading = Heading((ANALYSES, "", number, 0, 0), chart.title, -1, chart.title, True)
@@ -86,8 +89,8 @@ def chart_layers(recorded: Recorded, charts: Sequence[Chart]) -> Iterator[Layer]
         on_tracks = np.flatnonzero(track >= 0)
         for rows in group_by(on_tracks, track[on_tracks]):
             strip = IntervalSet.of(start[rows], end[rows])
-            heading, facts = recorded.headings[track[rows[0]]], {"name": _fact([chart.title])}
-            facts["name"] = facts["name"].of(np.zeros(len(strip), np.intp))
+            heading = recorded.headings[track[rows[0]]]
+            facts = {"name": _same(chart.title, len(strip))}
             yield _layer(heading, -1 - number, Category.STRIP, strip.start, strip.end, facts)
 
 
@@ -95,8 +98,12 @@ def unrecorded_layers(recorded: Recorded) -> Iterator[Layer]:
     """The time between windows, which would otherwise look idle."""
     if between := IntervalSet.of_pairs(recorded.trace.windows).gaps():
         heading = Heading((ANALYSES, "", -1, 0, 0), "Between recordings", is_pinned=True)
-        facts = {"name": _fact(["not recorded"] * len(between))}
+        facts = {"name": _same("not recorded", len(between))}
         yield _layer(heading, 0, Category.LABEL, between.start, between.end, facts)
+
+
+def _same(text: str, size: int) -> Fact:
+    return Fact(np.zeros(size, np.int32), lambda _: text)
 
 
 def _fact(values: Sequence[Any]) -> Fact:

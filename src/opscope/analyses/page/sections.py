@@ -18,7 +18,7 @@ from opscope.analyses.registry import ANALYSES
 from opscope.derived.device_time import device_time_is_missing
 from opscope.model.formatting import counted
 from opscope.model.page import Boxes, Page, Section
-from opscope.model.report import Report, Table
+from opscope.model.report import Place, Report, Table
 from opscope.model.trace import Trace
 
 _RUN = "opscope run {}--html train.py"
@@ -158,8 +158,7 @@ def _leading_with(table: Table, *keys: str) -> Table:
 def _located_by_module(table: Table) -> Table:
     """The timeline knows the main model by its class, since its path is empty."""
     pairs = zip(table.values["module"], table.values["name"], strict=True)
-    values = {**table.values, "node": [path or name for path, name in pairs]}
-    return replace(table, values=values, located_by={"module": "node", "name": None})
+    return replace(table, places=[Place(module=path or name) for path, name in pairs])
 
 
 def _unless_unrecorded(section: Section) -> Section:

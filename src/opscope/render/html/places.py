@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
-from opscope.model.page import Boxes
+from opscope.model.page import Boxes, Category
 from opscope.model.report import Place, Table, Unit
 from opscope.model.torch_names import BACKWARD_WRAPPER, STEP_NAME
 from opscope.render.cells import is_known
@@ -44,9 +44,11 @@ class Places:
         self._timeline = timeline
         self._having: dict[tuple[str, str], set[int]] = defaultdict(set)
         self._calls: set[int] = set()
+        self._gaps: set[int] = set()
         if timeline is None:
             return
         self._calls = set(timeline.groups.calls.nonzero()[0].tolist())
+        self._gaps = set((timeline.groups.category == Category.GAP).nonzero()[0].tolist())
         for key, values in timeline.groups.facts.items():
             for group, value in enumerate(values):
                 for text in self._spellings(key, fact_text(key, value), timeline):
@@ -67,11 +69,12 @@ class Places:
 
     def of_rows(self, table: Table) -> list[Target | None] | None:
         """The target of each row, or None if no row has one."""
-        keys = place_keys(table)
-        if self._timeline is None or not keys:
+        if self._timeline is None:
             return None
+        keys = place_keys(table)
         rows = zip(*(table.values[key] for key in keys.values()), strict=True)
-        targets = [self.of(Place(**dict(zip(keys, row, strict=True)))) for row in rows]
+        places = table.places or (Place(**dict(zip(keys, row, strict=True))) for row in rows)
+        targets = list(map(self.of, places))
         return targets if any(targets) else None
 
     def of(self, place: Place) -> Target | None:
@@ -109,4 +112,5 @@ class Places:
             having = self._having.get((key, fact_text(key, value)), set())
             # Shapes alone do not say which operator is meant.
             found = (found & having or found) if found or key == "shapes" else having
-        return sorted(found if is_gap else found & self._calls or found)
+        # The other boxes only repeat the calls, or divide the gaps by cause.
+        return sorted(found if is_gap else found & self._calls or found & self._gaps or found)
