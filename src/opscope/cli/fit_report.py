@@ -64,7 +64,8 @@ def fit_report(search: Search, title: str, device: str | None) -> Report:
             for attempt in search.attempts
         ),
     )
-    values = np.unique(np.linspace(search.step, max(shown, *trials.values["value"]), 50).round())
+    values = np.linspace(search.step, max(shown, *trials.values["value"]), 50).round()
+    values = np.union1d(values, [shown])
     guides = [
         Guide("predicted", values.tolist(), [growth.peak(int(value)) for value in values]),
         Guide("capacity", values[[0, -1]].tolist(), [search.capacity] * 2),

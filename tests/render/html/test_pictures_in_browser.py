@@ -15,6 +15,7 @@ from tests.support.pages import page_of, training
 from tests.support.reports import table_of
 from tests.support.snapshots import MIB, SnapshotBuilder
 from tests.support.traces import TraceBuilder
+from tests.tuning.test_fit_search import fit, script
 from tests.tuning.test_search import Simulated
 
 
@@ -127,6 +128,14 @@ def test_each_tuning_trial_is_drawn_from_no_change_with_its_interval(show, monke
     expect(tab.locator(".xerror")).to_have_count(2)
     ends = tab.locator(".plot").evaluate("plot => plot.data.map((bar) => bar.base + bar.x[0])")
     assert ends == pytest.approx([0.5, 2.0], rel=0.1)
+
+
+@pytest.mark.parametrize("largest", [16, 9000])
+def test_the_largest_that_fits_is_marked_whether_or_not_it_was_run(show, largest):
+    tab = show(fit(script(lambda n: [n * MIB]), (100 + largest) * MIB))
+    expect(tab.locator(".annotation", has_text="Largest")).to_be_visible()
+    marks = tab.locator(".plot").evaluate("plot => plot.layout.annotations")
+    assert [mark["x"] for mark in marks if mark["text"] == "Largest"] == [largest]
 
 
 def test_a_snapshot_is_drawn_with_its_peak(show, tmp_path):

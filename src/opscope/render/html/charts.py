@@ -339,13 +339,19 @@ class _Plot:
         return {"data": data, "layout": layout, "note": " ".join(notes)}
 
     def _annotations(self, x_axis: _Axis, *is_log: bool) -> Iterator[Figure]:
-        """Each mark, at the highest value of the first ``y`` column that has its ``x``."""
+        """Each mark, at the highest value of the first ``y`` column that has its ``x``.
+
+        Without one, it is on the first guide.
+        """
         xs = self.values[self.x.key]
         highest: dict[Any, float] = {}
         for series in (each for each in self.series if each.column.key == self.chart.y[0]):
             for row, height in zip(series.rows, self._heights(series), strict=True):
                 if xs[row] in self.chart.marks and height is not None:
                     highest[xs[row]] = max(height, highest.get(xs[row], height))
+        for guide in self.chart.guides[:1]:
+            points = zip(guide.x, self.y_axis.scale(guide.y), strict=True)
+            highest = {at: y for at, y in points if y and at in self.chart.marks} | highest
         for at, height in highest.items():
             point = at / x_axis.divisor, height
             x, y = (
