@@ -63,14 +63,17 @@ def test_generation_without_a_cache(advice_on, lengths, trains, expected, batch)
 
 
 @pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
-@pytest.mark.parametrize("case", ["dense", "foreach", "sparse", "tied", "all rows"])
+@pytest.mark.parametrize(
+    "case", ["dense", "foreach", "sparse", "tied", "tied in pieces", "all rows"]
+)
 def test_dense_gradients_of_a_large_embedding(advice_on, kind, case):
     table = kind(200_000, 16, sparse=case == "sparse")
     optimizer = torch.optim.SGD(table.parameters(), 0.1, foreach=case == "foreach")
 
     def step():
         found = table(torch.randint(200_000, (8, 5000 if case == "all rows" else 2)))
-        (found @ table.weight.T if case == "tied" else found).sum().backward()
+        pieces = table.weight.chunk(1 if case == "tied" else 2) if "tied" in case else ()
+        sum((found @ piece.T).sum() for piece in pieces or [torch.ones(1, 16)]).backward()
         optimizer.step()
         optimizer.zero_grad()
 

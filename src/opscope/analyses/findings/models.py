@@ -161,19 +161,20 @@ def dense_embedding_gradients(
     nodes = np.flatnonzero(host.outermost(dense & (host.forward >= 0)))
     lookups = lookup(host.nearest(named(trace, *_LOOKUPS)), host.forward[nodes])
     nodes, lookups = nodes[lookups >= 0], lookups[lookups >= 0]
-    # A table that is also the output layer has a dense gradient whatever the lookup does.
-    multiplied = {
-        size
-        for number in np.unique(host.inputs[named(trace, *_PRODUCTS)]).tolist()
-        for position in range(3)
-        for size in shape_at(trace.inputs[number], position)
-    }
+    # A table with another use, as the output layer, has a dense gradient whatever the lookup does.
+    others = mask_of(host.forward[host.forward >= 0], len(host))
+    others &= ~host.in_subtrees(named(trace, *_LOOKUPS))
+    used_elsewhere = [
+        shape
+        for number in np.unique(host.inputs[others]).tolist()
+        for shape in trace.inputs[number].shapes or ()
+    ]
     tables: dict[tuple[int, ...], int] = {}
     chosen = []
     for number in np.unique(host.inputs[lookups]).tolist():
         table, indices = (shape_at(trace.inputs[number], position) for position in (0, 1))
         few = table and math.prod(indices) <= rows_share * table[0]
-        if few and math.prod(table) >= size and table[0] not in multiplied:
+        if few and math.prod(table) >= size and table not in used_elsewhere:
             tables[tuple(table)] = max(math.prod(indices), tables.get(tuple(table), 0))
             chosen.append(number)
     if not tables:
