@@ -1,3 +1,5 @@
+import shlex
+import subprocess
 from dataclasses import replace
 
 import pytest
@@ -30,6 +32,17 @@ def test_a_librarys_path_starts_at_its_package_unless_it_would_look_like_another
     shown = report.render(format)
     assert [path in shown for path in ("lib/net.py", *paths)] == [True, False, True, True]
     assert paths[0] in report.render(format, full_names=True)
+
+
+@pytest.mark.parametrize("width", [20, 60, None])
+def test_a_long_command_can_be_pasted(width):
+    words = ["run", "-c", "print('it is')\nprint(2)", *["--name", "a  b", "/long" * 5] * 4]
+    text = Report("", notes=[f"Run: opscope {shlex.join(words)}"]).render(width=width)
+    command = text.partition("Run:\n")[2]
+    script = f'opscope() {{ printf "%s|" "$@"; }}\n{command}'
+    pasted = subprocess.run(["sh", "-c", script], capture_output=True, text=True, check=True)
+    assert pasted.stdout.split("|") == [*words, ""]
+    assert max(map(len, command.splitlines())) <= max(width or 100, 31)
 
 
 def test_layout():

@@ -1,5 +1,6 @@
 """A report as text for a terminal or a pipe."""
 
+import re
 import sys
 from collections.abc import Iterator
 
@@ -13,6 +14,8 @@ from opscope.render.view import NOTHING_TO_SHOW, finding_facts, formatted_totals
 _PROSE_WIDTH = 100
 _NARROWEST_TERMINAL = 20
 _TOTALS_GAP = "    "
+_ENDS_IN_COMMAND = re.compile(r"(.*?:) (opscope .*[^.])", re.DOTALL)
+_SHELL_WORD = re.compile(r"""(?:'[^']*'|"[^"]*"|\S)+""")
 
 
 def render_text(
@@ -40,7 +43,7 @@ def render_text(
     remarks = list(report.notes)
     if with_warnings:
         remarks += [f"Warning: {warning.message}" for warning in report.warnings]
-    blocks.append([line for remark in remarks for line in _hanging("", remark, prose)])
+    blocks.append([line for remark in remarks for line in _remark(remark, prose)])
     body = [block for block in blocks if block] or [[NOTHING_TO_SHOW]]
     return "\n\n".join("\n".join(block) for block in [heading, *body])
 
@@ -50,6 +53,23 @@ def _hanging(label: str, text: str, width: int) -> Iterator[str]:
     for line in (line for part in paragraphs for line in wrap(part, width - len(label))):
         yield label + line
         label = " " * len(label)
+
+
+def _remark(text: str, width: int) -> Iterator[str]:
+    """A command at its end is continued as a shell reads it, so that it can be pasted."""
+    parts = _ENDS_IN_COMMAND.fullmatch(text)
+    if not parts or cell_width(text) <= width:
+        yield from _hanging("", text, width)
+        return
+    yield from _hanging("", parts[1], width)
+    first, *words = _SHELL_WORD.findall(visible(parts[2], keep="\n"))
+    line = f"  {first}"
+    for word in words:
+        if cell_width(f"{line} {word} \\") > width:
+            yield f"{line} \\"
+            line = "   "
+        line += f" {word}"
+    yield line
 
 
 def _totals(totals: list[tuple[str, str]], width: int, bold: Style) -> Iterator[str]:
