@@ -1,6 +1,7 @@
 """The search, on a simulated script whose true times are known."""
 
 import platform
+import shlex
 
 import numpy as np
 import pytest
@@ -110,6 +111,31 @@ def test_full_precision_never_runs_a_lower_one(tune):
     script = Simulated({"bfloat16": 0.3})
     assert tune(script, full_precision=True)[1]["bfloat16"]["outcome"] == "skipped"
     assert not any("bfloat16" in run for run in script.runs)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_small_gains_in_doubt_leave_time_for_a_large_one_and_then_get_their_turn(tune, seed):
+    ratios = {"channels_last": 0.92, "bfloat16": 0.93, "compile": 0.6}
+    assert "compile" in tune(Simulated(ratios, noise=0.04, seed=seed), 120)[0]["changes"]
+    _, rows, warnings = tune(Simulated(ratios, noise=0.04, seed=seed), 300)
+    assert ("no time" in str(rows), warnings) == (False, [])
+
+
+@pytest.mark.parametrize("budget", [20, 60, 100])
+def test_a_search_that_ran_out_of_time_gives_the_command_that_finishes_it(
+    monkeypatch, tune, budget
+):
+    ratios = {"bfloat16": 0.5, "compile": 0.5}
+    script, said = Simulated(ratios), []
+    monkeypatch.setattr(searching, "time", script)
+    search = Search(script, budget, said.append)
+    search.run(SEVEN, full_precision=False)
+    assert "may be too short" in said[2]
+    note = tune_report(search, ["my train.py"], ["--step-every", "2"]).notes[-1]
+    _, _, _, only, _, seconds, *rest = shlex.split(note.partition(": ")[2])
+    assert rest == ["--step-every", "2", "my train.py"]
+    totals, _, warnings = tune(Simulated(ratios), int(seconds), only.split(","))
+    assert (totals["changes"], warnings) == (["bfloat16", "compile"], [])
 
 
 @pytest.mark.parametrize("budget", [20, 60, 100])

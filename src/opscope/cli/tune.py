@@ -60,8 +60,17 @@ def execute(args: argparse.Namespace) -> int:
     if not landlock.is_available():
         print_message("here, trials are kept only from files that Python and torch write")
     search.run(only, full_precision=args.full_precision)
-    emit(tune_report(search, _as_typed(args)), args)
+    emit(tune_report(search, _as_typed(args), _lasting_flags(args)), args)
     return exit_like(-signal.SIGINT) if search.cut_short == "interrupted" else 0
+
+
+def _lasting_flags(args: argparse.Namespace) -> list[str]:
+    flags = [word for place in args.allow_writes for word in ("--allow-writes", place)]
+    if args.step_on != "auto":
+        flags += ["--step-on", args.step_on]
+    if args.step_every != 1:
+        flags += ["--step-every", str(args.step_every)]
+    return flags
 
 
 def _as_typed(args: argparse.Namespace) -> list[str]:

@@ -98,8 +98,14 @@ _EDITS = (
 )
 
 
-def tune_report(search: Search, command: Sequence[str]) -> Report:
-    """What the search has found. ``command`` is what followed the options."""
+def tune_report(search: Search, command: Sequence[str], flags: Sequence[str] = ()) -> Report:
+    """What the search has found.
+
+    Args:
+        search: One that has ended.
+        command: What followed the options.
+        flags: The options that a further search would need too.
+    """
     profile = search.profile
     assert profile is not None
     base, new = search.confirming
@@ -137,7 +143,7 @@ def tune_report(search: Search, command: Sequence[str]) -> Report:
         ],
         findings=[_finding(each, shares[each.change], edits[each.change]) for each in kept],
         warnings=_warnings(search, base),
-        notes=_notes(search, profile, command, base, new),
+        notes=[*_notes(search, profile, command, base, new), *_sequel(search, [*flags, *command])],
         charts=[chart] if any(row["ratio"] for row in tried) else [],
     )
 
@@ -243,7 +249,8 @@ def _notes(
     step = f"A step ends at {profile.process.step_on}."
     if not search.kept:
         yield f"{step} No change was shown to be both faster and sound."
-        yield f"To find what needs a rewrite, run: opscope run {shlex.join(command)}"
+        if not search.cut_short:
+            yield f"To find what needs a rewrite, run: opscope run {shlex.join(command)}"
         return
     fresh = "fresh " if search.is_confirmed else ""
     yield f"{step} The result is from {len(base)} and {counted(len(new), fresh + 'run')}, in turns."
@@ -252,6 +259,14 @@ def _notes(
     if search.agreement and search.agreement.verdict != IDENTICAL and profile.process.trains:
         yield "Numbers were compared for 3 steps, without dropout. That does not prove convergence."
     yield f"With no edit: opscope run --with {','.join(search.kept)} {shlex.join(command)}"
+
+
+def _sequel(search: Search, words: Sequence[str]) -> Iterator[str]:
+    """The search that would settle what this one left open."""
+    changes = [each.change for each in search.attempts if each.outcome == KEPT or each.is_open]
+    if search.cut_short in ("budget", "interrupted") and changes:
+        options = ["--only", ",".join(changes), "--budget", str(search.ample_budget(changes))]
+        yield f"To finish the search, run: opscope tune {shlex.join([*options, *words])}"
 
 
 def _warnings(search: Search, base: list[Timing]) -> Iterator[Notice]:
@@ -267,8 +282,7 @@ def _warnings(search: Search, base: list[Timing]) -> Iterator[Notice]:
     elif search.cut_short:
         yield Notice(
             "out_of_budget",
-            f"The budget of {search.budget:g} s ran out before the search was done.{unconfirmed} "
-            "Raise --budget, or name the changes to try with --only.",
+            f"The budget of {search.budget:g} s ran out before the search was done.{unconfirmed}",
         )
     if failure := search.script.late_failure:
         yield Notice(

@@ -6,6 +6,7 @@ for the number of changes, and the result is judged on runs that had no part in 
 
 from __future__ import annotations
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -25,13 +26,16 @@ KEPT, NO_GAIN, REJECTED, FAILED, SKIPPED = "kept", "no_gain", "rejected", "faile
 _WORTHWHILE = 1 - EQUIVALENT
 #: One run is noisy, so a smaller gain earns a second.
 _PROMISING = 0.97
-_LARGE_GAIN = 0.75
+_SMALL_GAIN, _LARGE_GAIN = 0.87, 0.75
 _MOST_RUNS = 5
 #: The numbers of pairs of runs at which the result is judged.
 _LOOKS = (3, 5, 8)
 _TRIALS_PER_BASELINE = 2
 _CONFIRMING_SHARE = 0.35
 _HANG_SECONDS, _HANG_FACTOR, _COMPILE_SECONDS = 20, 4, 600
+#: What a change that wins takes to try, check and confirm, in runs of the script.
+_RUNS_TO_WIN = 16
+_NOT_BEGUN, _NOT_FINISHED = "The search ended before its turn", "The search ended during its trials"
 
 
 @dataclass
@@ -40,18 +44,25 @@ class Attempt:
 
     change: str
     outcome: str = SKIPPED
-    detail: str = "The search ended before its turn"
+    detail: str = _NOT_BEGUN
     #: The changes that had been kept when it was tried, and its speed against those.
     on_top_of: Changes = ()
     speed: Judgement | None = None
     numbers: Agreement | None = None
     timed_out: bool = False
+    #: Whether its trials were put off, so that the changes after it had time.
+    is_put_off: bool = False
 
     @property
     def may_hide_a_gain(self) -> bool:
         """Whether it was dropped for what a busy machine could have caused."""
         is_noisy = self.outcome == NO_GAIN and self.speed is not None and _leaves_doubt(self.speed)
         return is_noisy or (self.outcome == FAILED and self.timed_out)
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the search ended before it was settled."""
+        return self.is_put_off or self.detail in (_NOT_BEGUN, _NOT_FINISHED)
 
 
 class _OutOfTimeError(Exception):
@@ -89,6 +100,12 @@ class Search:
         """How much of the budget is spent."""
         return time.monotonic() - self._began
 
+    def ample_budget(self, changes: Sequence[str]) -> int:
+        """The seconds, in whole minutes, within which a search among these changes should end."""
+        runs = _RUNS_TO_WIN + 2 * _MOST_RUNS * len(changes)
+        compiling = _COMPILE_SECONDS if _compiles(changes) else 0
+        return 60 * math.ceil(max(runs * self._usual_seconds + compiling, self.budget) / 60)
+
     def run(self, only: Sequence[str] | None, *, full_precision: bool) -> None:
         """Search among ``only`` these changes, or among all."""
         self._say("profiling the script as it is")
@@ -99,6 +116,9 @@ class Search:
             f"a step ends at {profile.process.step_on} and takes about "
             f"{format_ns(profile.step_ns)}; {counted(len(candidates), 'change')} to try"
         )
+        if candidates and (_RUNS_TO_WIN + 3 * len(candidates)) * self._usual_seconds > self.budget:
+            ample = self.ample_budget([attempt.change for attempt in candidates])
+            self._say(f"the budget may be too short for runs this long; --budget {ample} is ample")
         self._confidence = 1 - (1 - CONFIDENCE) / max(len(candidates), 1)
         try:
             for stage in (self._try_each, self._try_again, self._confirm):
@@ -141,9 +161,8 @@ class Search:
             raise _OutOfTimeError
         if changes in ((), self.kept):
             return self.budget - self.seconds
-        compiles = any(row_of(change).name == "compile" for change in changes)
         patience = _HANG_SECONDS + _HANG_FACTOR * usual
-        if compiles:
+        if _compiles(changes):
             return min(patience + _COMPILE_SECONDS, left)
         most = min(max(left / 2, 2 * usual), self.budget - self.seconds)
         # What has run before is more likely held up by a busy machine than hung.
@@ -189,30 +208,33 @@ class Search:
 
     def _try_each(self, candidates: list[Attempt]) -> None:
         assert self.profile is not None
-        for attempt in candidates:
+        for turn, attempt in enumerate(candidates):
             has_workers = self.profile.workers or any(c.startswith("workers=") for c in self.kept)
             if attempt.change == "persistent_workers" and not has_workers:
                 attempt.detail = "The loader has no workers"
             else:
-                self._try(attempt)
+                waiting = len(candidates) - turn - 1
+                left = (1 - _CONFIRMING_SHARE) * self.budget - self.seconds
+                self._try(attempt, self.seconds + left / (waiting + 1) if waiting else math.inf)
 
     def _try_again(self, candidates: list[Attempt]) -> None:
         """A small gain is a larger share of a step that later changes have shortened."""
         for attempt in candidates:
             is_near = attempt.speed is not None and attempt.speed.ratio < _PROMISING
             is_beaten = any(excludes(attempt.change, change) for change in self.kept)
-            is_stale = attempt.on_top_of != self.kept
+            is_stale = attempt.is_put_off or attempt.on_top_of != self.kept
             if attempt.outcome == NO_GAIN and is_near and is_stale and not is_beaten:
                 self._try(attempt)
 
-    def _try(self, attempt: Attempt) -> None:
+    def _try(self, attempt: Attempt, turn_ends: float = math.inf) -> None:
         others = tuple(change for change in self.kept if not excludes(change, attempt.change))
         changes = (*others, attempt.change)
         self._say(f"trying {attempt.change}" + (f" with {', '.join(others)}" if others else ""))
         attempt.on_top_of = self.kept
-        attempt.outcome, attempt.detail = SKIPPED, "The search ended during its trials"
+        attempt.outcome, attempt.detail = SKIPPED, _NOT_FINISHED
+        attempt.is_put_off = False
         try:
-            if not self._wins(attempt, changes):
+            if not self._wins(attempt, changes, turn_ends):
                 self._settle(attempt, NO_GAIN, _why_no_gain(attempt))
                 return
             self._say(f"{attempt.change} is faster; checking its numbers")
@@ -234,8 +256,11 @@ class Search:
         pair = self._usual_seconds + min(run.seconds for run in self.timings[changes])
         self._reserve = min(1.2 * _LOOKS[0] * pair, _CONFIRMING_SHARE * self.budget)
 
-    def _wins(self, attempt: Attempt, changes: Changes) -> bool:
-        """Run the kept changes and these in turns, until these have won or no longer can."""
+    def _wins(self, attempt: Attempt, changes: Changes, turn_ends: float) -> bool:
+        """Run the kept changes and these in turns, until these have won or no longer can.
+
+        A small gain takes many runs to prove, so it gives way once its share of the time is spent.
+        """
         held, new = self.timings[self.kept], self.timings[changes]
         is_held_due = not held or self._trials_since_baseline >= _TRIALS_PER_BASELINE
         while True:
@@ -254,6 +279,9 @@ class Search:
             if is_sure and speed.ratio <= _WORTHWHILE:
                 return True
             if len(new) >= _MOST_RUNS:
+                return False
+            if self.seconds > turn_ends and speed.ratio > _SMALL_GAIN:
+                attempt.is_put_off = True
                 return False
 
     def _check(self, changes: Changes) -> tuple[Agreement, Agreement]:
@@ -308,6 +336,10 @@ class Search:
         self._say(f"{attempt.change}: {outcome.replace('_', ' ')}{speed}. {detail}".rstrip())
 
 
+def _compiles(changes: Sequence[str]) -> bool:
+    return any(row_of(change).name == "compile" for change in changes)
+
+
 def _leaves_doubt(speed: Judgement) -> bool:
     """Whether the runs were so noisy that a large gain could hide in them."""
     return speed.low is None or speed.low < _LARGE_GAIN
@@ -315,6 +347,8 @@ def _leaves_doubt(speed: Judgement) -> bool:
 
 def _why_no_gain(attempt: Attempt) -> str:
     assert attempt.speed is not None
+    if attempt.is_put_off:
+        return "There was no time to tell it from noise"
     if attempt.speed.ratio <= _WORTHWHILE:
         return "The gain could be noise"
     if _leaves_doubt(attempt.speed):
