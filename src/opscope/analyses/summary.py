@@ -295,7 +295,8 @@ def _judgement(evidence: Evidence, findings: list[Finding], caveat: str | None) 
     alone = "" if run_of(evidence.trace) else " It holds only the steps that were recorded."
     yield (
         f"This run looks healthy: the trace shows no common way of losing time.{alone} "
-        "For the heaviest parts of the model, see `opscope modules` and `opscope lines`."
+        "`opscope tune` tries what a trace cannot judge, such as compiling, and `opscope modules` "
+        "gives the heaviest parts of the model."
     )
 
 

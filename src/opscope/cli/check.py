@@ -23,6 +23,7 @@ _ENVIRONMENT = {"USE_HUB_KERNELS": "NO"}
 
 def configure(parser: argparse.ArgumentParser) -> None:
     """Add the command's options."""
+    parser.usage = "%(prog)s --device D [options] (SCRIPT [ARGS] | -m MODULE [ARGS] | -- COMMAND)"
     parser.add_argument(
         "--device",
         required=True,

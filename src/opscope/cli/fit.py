@@ -10,6 +10,7 @@ from opscope.capture.options import StepOn
 from opscope.cli.arguments import byte_size, number, whole_number
 from opscope.cli.fit_report import fit_report
 from opscope.cli.output import add_report_options, emit, print_message, refuse_to_replace_input
+from opscope.cli.run import add_step_options
 from opscope.derived.caching_allocator import MODELLED_DEVICES
 from opscope.model.errors import UsageError
 from opscope.model.formatting import format_bytes
@@ -51,9 +52,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="the first number to try (default: 2, and 16 or 64 if the script fails with that)",
     )
     parser.add_argument(
-        "--step-on", default="auto", metavar="BOUNDARY", help="what ends a step, as for run"
-    )
-    parser.add_argument(
         "--timeout",
         type=number(lambda seconds: seconds > 0, "a number of seconds"),
         default=1800,
@@ -61,6 +59,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="the longest that one trial may take (default: %(default)s)",
     )
     add_trial_options(parser)
+    add_step_options(parser)
     add_report_options(parser)
     add_command_arguments(parser)
 
@@ -82,9 +81,8 @@ def execute(args: argparse.Namespace) -> int:
         raise UsageError(f"--start {args.start} is no multiple of {args.multiple_of}. Change one.")
     if args.output:
         refuse_to_replace_input(Path(args.output), args)
-    script = Script(
-        command, args.device, StepOn.parse(args.step_on), args.timeout, args.allow_writes
-    )
+    step_on = StepOn.parse(args.step_on)
+    script = Script(command, args.device, step_on, args.timeout, args.allow_writes, args.step_every)
 
     def run(value: int) -> Sample:
         print_message(f"trying {value}")

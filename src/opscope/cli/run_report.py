@@ -185,9 +185,7 @@ class Reporter:
         place = shlex.quote(str(self._folder.path))
         if self._folder.traces:
             self._write_page()
-            say(
-                "for more, run opscope steps, ops, modules, lines, memory or report on this folder:"
-            )
+            say("for more, give the run's folder to opscope report, steps, ops, modules or lines")
         say(f"saved in {place}")
 
     def _write_page(self) -> None:

@@ -76,6 +76,7 @@ class Script:
     step_on: StepOn
     seconds: float
     writable: Sequence[str] = ()
+    step_every: int = 1
 
     def sample(self, value: int) -> Sample:
         """Run it for a few steps, with the user's files protected."""
@@ -83,6 +84,7 @@ class Script:
         options = RunOptions(
             schedule=_SCHEDULE,
             step_on=self.step_on,
+            step_every=self.step_every,
             memory=True,
             exit_after=True,
             device=self.device,
