@@ -8,7 +8,7 @@ from pathlib import Path
 
 from opscope.analyses.findings.ranking import RULES
 
-PAGE = Path(__file__).parents[1] / "summary-idle-flops.md"
+PAGE = Path(__file__).parents[1] / "summary-idle.md"
 _TABLE = re.compile(r"^\| `code` \| Fires when \|.*\n(\|.*\n)*", re.MULTILINE)
 
 
