@@ -48,6 +48,19 @@ def test_training_is_faulted_only_for_nodes_that_it_never_runs(advice_on, case):
     assert ("gradients_in_inference" in advice_on(step)) == (case == "teacher")
 
 
+def test_a_metric_in_compiled_code_is_not_taken_for_the_whole_model(advice_on):
+    model, x = layers(), torch.ones(512, 256)
+    metric = torch.compiler.disable(lambda output: output[0].neg().exp().sum().div(2))
+
+    @torch.compile(backend="aot_eager")
+    def forward():
+        output = model(x)
+        metric(output)
+        return output
+
+    assert "gradients_in_inference" not in advice_on(lambda: forward().sum().backward())
+
+
 @pytest.mark.parametrize("case", ["on", "off", "own hook"])
 def test_anomaly_detection(advice_on, case):
     model = layers()

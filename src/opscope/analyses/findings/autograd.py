@@ -7,12 +7,13 @@ import numpy as np
 from opscope.analyses.findings.evidence import Evidence
 from opscope.analyses.findings.rules import Found, Rule
 from opscope.analyses.findings.savings import TUNE, named
-from opscope.derived.operators import top_calls, top_operators
+from opscope.derived.operators import top_calls
 from opscope.derived.phases import Phase, host_phases
 from opscope.model.arrays import Mask, lookup, mask_of
 from opscope.model.intervals import IntervalSet
+from opscope.model.kinds import Kind
 from opscope.model.steps import step_bounds
-from opscope.model.torch_names import ACCUMULATE_GRAD, BACKWARD_WRAPPER
+from opscope.model.torch_names import ACCUMULATE_GRAD, BACKWARD_WRAPPER, COMPILED_REGION
 from opscope.model.trace import Trace
 
 # About what it takes to make a node, and later to free it.
@@ -44,7 +45,10 @@ def gradients_in_inference(
     # The last steps' backward pass may have come after the recording.
     if by_step.min() < count:
         return
-    calls = np.unique(top_operators(trace)[nodes])
+    # A compiled region is an operator around a whole model, most of whose nodes may be used.
+    is_region = trace.names_starting(COMPILED_REGION)[host.name]
+    outermost = host.outermost(((host.kind >= Kind.OPERATOR) & ~is_region) | unused)
+    calls = np.unique(host.nearest(outermost)[nodes])
     everything = evidence.of_loop(top_calls(trace))
     if host.duration[calls].sum() < share * host.duration[everything].sum():
         return
