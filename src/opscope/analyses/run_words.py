@@ -2,7 +2,7 @@
 
 from opscope.derived.odd_steps import OddStep
 from opscope.derived.whole_run import Slowdown, WholeRun
-from opscope.model.formatting import counted, format_list, format_location, format_ns
+from opscope.model.formatting import clipped, counted, format_list, format_location, format_ns
 from opscope.model.history import Activity
 
 #: What each ``cause`` and each ``part`` is called.
@@ -28,7 +28,7 @@ _LONGEST_TEXT = 60
 
 def doing(activity: Activity, *, with_line: bool = False) -> str:
     """Such as "saving, in torch.serialization.save", or "running `time.sleep(3)`"."""
-    text = activity.text and f"`{_shortened(activity.text)}`"
+    text = activity.text and f"`{clipped(activity.text, _LONGEST_TEXT)}`"
     if activity.cause == "operators":
         words = f"running more operators or slower ones, chiefly {activity.function}"
     elif activity.cause == "unknown":
@@ -42,10 +42,6 @@ def doing(activity: Activity, *, with_line: bool = False) -> str:
             words += f", in {activity.function}"
     line = with_line and format_location(activity.file, activity.line)
     return f"{words} ({line})" if line else words
-
-
-def _shortened(text: str) -> str:
-    return text if len(text) <= _LONGEST_TEXT else f"{text[: _LONGEST_TEXT - 3]}..."
 
 
 def which_steps(run: WholeRun, slowdown: Slowdown) -> str:

@@ -38,6 +38,11 @@ def counted(count: int, singular: str, plural: str | None = None) -> str:
     return f"{count:,} {singular if count == 1 else plural or singular + 's'}"
 
 
+def clipped(text: str, most: int = 60) -> str:
+    """Text that is short enough for a sentence."""
+    return text if len(text) <= most else f"{text[: most - 3]}..."
+
+
 def format_list(items: Iterable[object], most: int = 5, separator: str = ", ") -> str:
     """Write the first ``most`` items and count the rest: "a, b and 3 more"."""
     words = list(map(str, items))

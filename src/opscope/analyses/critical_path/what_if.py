@@ -20,7 +20,7 @@ from opscope.derived.steps import timed_steps
 from opscope.model import nesting
 from opscope.model.arrays import Mask, lookup
 from opscope.model.errors import UsageError
-from opscope.model.formatting import format_list, format_ns
+from opscope.model.formatting import clipped, format_list, format_ns
 from opscope.model.kinds import Kind
 from opscope.model.narrowing import matcher
 from opscope.model.report import Column, Notice, Row, microseconds
@@ -114,7 +114,7 @@ class Prediction:
         names = sorted({name for _, own in found for name in own})
         if not names:
             raise _no_match(pattern, self._ranks)
-        shown = format_list((name if len(name) < 60 else f"{name[:57]}..." for name in names), 4)
+        shown = format_list(map(clipped, names), 4)
         speed = "Taking no time" if math.isinf(factor) else f"{factor:g} times as fast"
         self.notes.append(f"{speed}: {shown}.")
         return [chosen for chosen, _ in found]

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from opscope.analyses.diff.costs import PerStep, Signature, Tally
 from opscope.derived import stats
-from opscope.model.formatting import format_time
+from opscope.model.formatting import clipped, format_time
 from opscope.model.report import microseconds
 
 # A change in the work is certain, and a change in speed may be noise. So the first is named
@@ -122,4 +122,4 @@ def _short(kernel: str) -> str:
     """Without the template and call arguments that make up most of a C++ name."""
     bare = kernel.removeprefix("void ").replace("(anonymous namespace)::", "")
     bare = bare.partition("<")[0].partition("(")[0].strip() or kernel
-    return bare if len(bare) <= 48 else bare[:45] + "..."
+    return clipped(bare, 48)

@@ -18,7 +18,7 @@ from opscope.derived.attribution import attribute
 from opscope.derived.gaps import device_gaps
 from opscope.derived.steps import completed_bounds
 from opscope.model.arrays import lookup
-from opscope.model.formatting import counted, format_list, format_ns
+from opscope.model.formatting import clipped, counted, format_list, format_ns
 from opscope.model.intervals import IntervalSet
 from opscope.model.kinds import Kind
 from opscope.model.report import Column, Row, Table, microseconds
@@ -142,7 +142,7 @@ class Explanation:
             stalls = [] if side.on_device else [np.count_nonzero(r.stalled) for r in side.runs]
             if any(stalls):
                 run = max(side.runs, key=lambda run: int(run.stalled.max(initial=0)))
-                worst = run.trace.names[run.trace.host.name[run.stalled.argmax()]]
+                worst = clipped(run.trace.names[run.trace.host.name[run.stalled.argmax()]])
                 yield (
                     f"On the {name} side, {counted(int(sum(stalls)), 'call')} took far longer than "
                     f"in other steps, at worst {worst} by {format_ns(run.stalled.max())}."

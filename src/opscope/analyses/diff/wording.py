@@ -5,7 +5,7 @@ from typing import Any
 
 from opscope.analyses.diff.causes import IN_SPEED, signed_time
 from opscope.derived.stats import EQUIVALENT, FASTER, SLOWER, UNCHANGED, Judgement, in_words
-from opscope.model.formatting import format_ns, format_time
+from opscope.model.formatting import clipped, format_ns, format_time
 from opscope.model.report import Row, Table
 from opscope.model.torch_names import STEP_NAME
 
@@ -78,7 +78,7 @@ def _clearest_row(
         and not _agree(tables, judgement)
     ):
         return None
-    name = "the time outside operators" if row["name"] == STEP_NAME else row["name"]
+    name = "the time outside operators" if row["name"] == STEP_NAME else clipped(row["name"])
     cause = row["cause"]
     if cause in ("new", "gone"):
         what = f"is {cause}"
@@ -146,7 +146,7 @@ def _first_change(table: Table, judgement: Judgement) -> str | None:
     if not (changes := _changes(table, judgement)):
         return None
     change, first = changes[0]
-    said = f"{first['name']}, {signed_time(change)} a step"
+    said = f"{clipped(first['name'])}, {signed_time(change)} a step"
     if change != first["delta_us"]:
         return f"{said} without its stalls"
     is_doubtful = first["cause"] in _MAY_BE_NOISE and judgement.verdict not in (SLOWER, FASTER)
