@@ -14,7 +14,9 @@ FUSED = [Optimizer(kind="Adam", built=[], options={"fused": True, "foreach": Non
     ("name", "promising", "hopeless", "reason"),
     [
         ("bfloat16", {}, {"features": []}, "no fast bfloat16"),
-        ("bfloat16", {}, {"autocasts": True}, "already"),
+        ("bfloat16", {}, {"autocast": "bfloat16"}, "already"),
+        ("no_autocast", {"autocast": "float16"}, {"autocast": "bfloat16"}, "has fast bfloat16"),
+        ("no_autocast", {"autocast": "bfloat16", "features": []}, {}, "already"),
         ("bfloat16", {"shares": None}, {"shares": (0, 0.01, 0)}, "take 1%"),
         ("float16", {"features": ["float16"]}, AMPERE, "bfloat16 is safer"),
         ("tf32", AMPERE, {**AMPERE, "uses_tf32": True}, "already"),

@@ -56,6 +56,29 @@ def test_dropout_and_augmentation_are_no_difference_but_a_lower_precision_is(tmp
     assert against_plain("bfloat16").verdict == "different"
 
 
+def test_without_autocast_a_script_computes_what_its_edit_would(tmp_path):
+    code = """
+        import torch
+        model, x = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 1)), torch.rand(8)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(9):
+            with torch.autocast("cpu", torch.bfloat16, True):
+                loss = model(x).square().sum()
+            loss.backward()
+            optimizer.step()
+    """
+    path = write_script(tmp_path, code)
+    script = script_of(sys.executable, path)
+    (edit,) = CHANGES["no_autocast"].edits(script.profile(SECONDS)[0], "")
+    lines = path.read_text().splitlines()
+    plain, changed = (script.numbers(changes, SECONDS) for changes in ((), ("no_autocast",)))
+    lines[edit.line - 1] = lines[edit.line - 1].replace("True", edit.code)
+    path.write_text("\n".join(lines))
+    edited = script.numbers((), SECONDS)
+    assert compare(plain, plain, plain, changed, lower_precision=True).verdict == "close"
+    assert compare(edited, edited, edited, changed, lower_precision=False).verdict == "identical"
+
+
 def test_a_full_queue_is_no_gain(tmp_path):
     code = """
         import time, torch

@@ -38,6 +38,11 @@ class Change:
     group: str | None = None
     lowers_precision: bool = False
 
+    @property
+    def rounds_coarsely(self) -> bool:
+        """Whether the script has a lower precision either with the change or without it."""
+        return self.lowers_precision or self.group == "autocast"
+
 
 def _first(*reasons: tuple[object, str]) -> str | None:
     return next((reason for holds, reason in reasons if holds), None)
@@ -63,12 +68,20 @@ def _device(profile: Profile) -> str:
 def _autocast_obstacle(profile: Profile, dtype: str) -> str | None:
     survey = profile.survey
     return _first(
-        (survey.autocasts, "The script uses autocast already"),
+        (survey.autocast, "The script uses autocast already"),
         _lacks(profile, dtype, f"fast {dtype}"),
         (dtype == "float16" and "bfloat16" in survey.features, "bfloat16 is safer, and as fast"),
         _no_model(profile),
         (all("float32" not in model.dtypes for model in survey.models), "No weights are float32"),
         _small(profile, "matrix", "Matrix products take"),
+    )
+
+
+def _no_autocast_obstacle(profile: Profile) -> str | None:
+    dtype = profile.survey.autocast
+    return _first(
+        (dtype is None, "It is off already"),
+        (dtype in profile.survey.features, f"This {_device(profile)} has fast {dtype}"),
     )
 
 
@@ -198,6 +211,13 @@ CHANGES = {
             "A NaN is no longer traced to its operator.",
             lambda p: "It is off already" if p.survey.anomaly is None else None,
             edits.anomaly_off,
+        ),
+        Change(
+            "no_autocast",
+            "Activations take twice the memory.",
+            _no_autocast_obstacle,
+            edits.autocast_off,
+            group="autocast",
         ),
         Change(
             "workers",

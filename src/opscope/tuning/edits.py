@@ -46,6 +46,13 @@ def _statements_at(file: str, line: int) -> list[ast.stmt]:
     return [each for each in around if not hasattr(each, "body")] or around[-1:]
 
 
+def _first_line_with(word: str, file: str | None, line: int | None) -> str | None:
+    """The first line of the statement at a place, if it holds the word."""
+    statements = _statements_at(file, line) if file and line else []
+    heads = (ast.unparse(statement).partition("\n")[0] for statement in statements)
+    return next((head for head in heads if word in head), None)
+
+
 def _assigned_names(statements: list[ast.stmt], model: Model) -> Iterator[str]:
     """The variables to which a line may assign a model that it builds."""
     for each in (each for each in statements if isinstance(each, ast.Assign | ast.AnnAssign)):
@@ -135,6 +142,20 @@ def autocast(profile: Profile, dtype: str) -> list[Edit]:
     return edits
 
 
+def autocast_off(profile: Profile, _: str) -> list[Edit]:
+    """The trainer's argument, or else the script's own block."""
+    if by_trainer := _trainer_argument(
+        profile,
+        transformers="bf16=False" if profile.survey.autocast == "bfloat16" else "fp16=False",
+        lightning='precision="32-true"',
+    ):
+        return by_trainer
+    place = _at(profile.survey.autocast_entered)
+    if _first_line_with("autocast(", *place):
+        return [_argument("autocast", "enabled=False", place)]
+    return [_argument("autocast, or the library's own switch for it", "enabled=False", _at([]))]
+
+
 def channels_last(profile: Profile, _: str) -> list[Edit]:
     """Convolutions follow their weights' layout, so the inputs need no line."""
     models = (model for model in profile.survey.models if model.channels_first)
@@ -176,9 +197,7 @@ def loader_argument(profile: Profile, name: str, value: str) -> list[Edit]:
 def anomaly_off(profile: Profile, _: str) -> list[Edit]:
     """Taking out the call that switches it on."""
     file, line = _at(profile.survey.anomaly or [])
-    statements = _statements_at(file, line) if file and line else []
-    heads = (ast.unparse(statement).partition("\n")[0] for statement in statements)
-    code = next((head for head in heads if "anomaly" in head), None)
+    code = _first_line_with("anomaly", file, line)
     by_trainer = [] if code else _trainer_argument(profile, lightning="detect_anomaly=False")
     return by_trainer or [Edit("remove", code or "set_detect_anomaly(True)", "Remove", file, line)]
 

@@ -107,7 +107,9 @@ class Survey(msgspec.Struct, kw_only=True):
     loaders: list[Loader] = []
     #: ``transformers`` or ``lightning``, if its trainer runs the loop.
     framework: str | None = None
-    autocasts: bool = False
+    #: The type that autocast gives, if it is on, and where it was first entered.
+    autocast: str | None = None
+    autocast_entered: Stack = []
     compiles: bool = False
     #: Where anomaly detection was switched on, if it is on.
     anomaly: Stack | None = None

@@ -287,7 +287,7 @@ class Search:
     def _check(self, changes: Changes) -> tuple[Agreement, Agreement]:
         """The numbers against those of the changes kept so far, and against the script's own."""
         new = self._numbers[changes] = self._sample(changes)
-        lower = any(row_of(change).lowers_precision for change in (*changes, *self.kept))
+        lower = any(row_of(change).rounds_coarsely for change in (*changes, *self.kept))
         try:
             plain = self._numbers[()] = self._numbers.get(()) or self._sample(())
             while True:
@@ -323,7 +323,8 @@ class Search:
                 return
             if len(new) >= _LOOKS[0] and self.judge(base, new).ratio > _PROMISING:
                 break
-        self._withdraw(NO_GAIN, "Fresh runs did not confirm the gain")
+        fresh = 1 / self.judge(base, new).ratio
+        self._withdraw(NO_GAIN, f"Fresh runs gave {fresh:.2f}x, which did not confirm the gain")
 
     def _withdraw(self, outcome: str, detail: str) -> None:
         for attempt in (each for each in self.attempts if each.outcome == KEPT):

@@ -6,6 +6,7 @@ import opscope
 ADVICE = {
     *("manual_attention", "no_kv_cache", "dense_embedding_gradients", "anomaly_detection"),
     *("float64", "float32_matmuls", "layout_conversions", "gradients_in_inference"),
+    "emulated_precision",
 }
 
 

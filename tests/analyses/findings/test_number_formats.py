@@ -47,6 +47,28 @@ def test_bfloat16_is_advised_only_on_a_cpu_that_has_it(
     assert (found and found.at_stake_us) == expected
 
 
+@pytest.mark.parametrize(
+    ("units", "dtype", "rows", "time", "expected"),
+    [
+        (False, "c10::BFloat16", 1000, 2_000_000, True),
+        (False, "c10::Half", 1000, 2_000_000, True),
+        # 2 GFLOP in 100 ms may be as fast as this CPU's float32.
+        (False, "c10::BFloat16", 1000, 100_000, False),
+        (False, "c10::BFloat16", 1, 2_000_000, False),
+        (False, "float", 1000, 2_000_000, False),
+        (True, "c10::BFloat16", 1000, 2_000_000, False),
+        (None, "c10::BFloat16", 1000, 2_000_000, False),
+    ],
+)
+def test_float32_is_advised_where_16_bits_are_emulated_and_slow(
+    tmp_path, advice, units, dtype, rows, time, expected
+):
+    builder = host_trace([("aten::mm", time, tensors([rows, 1000], [1000, 1000], dtype=dtype))])
+    found = advice(run_folder(tmp_path / "run", builder, cpu_bfloat16=units))
+    assert ("emulated_precision" in found) == expected
+    assert not expected or 0.9 < found["emulated_precision"].at_stake_us / (6 * time) < 1
+
+
 def on_device(folder, product, kernel, dtype=None, *, host_time=10):
     """Ten kernels of 1 ms, each launched by an operator that takes ``host_time``."""
     builder = TraceBuilder(deviceProperties=[{"id": 0, "name": product}])

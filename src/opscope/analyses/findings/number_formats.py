@@ -39,6 +39,10 @@ _TRANSPOSING_KERNEL = re.compile(r"nchwToNhwc|nhwcToNchw|^batched_transpose_\d")
 _BRIEF_KERNEL_NS = 20_000
 # On a CPU, casting the operands of a smaller call costs about what bfloat16 would save.
 _FEWEST_CPU_FLOPS = 10**8
+# Any recent CPU multiplies float32 faster than this, on each thread and from memory.
+_FLOAT32_FLOPS_PER_NS, _BYTES_PER_NS, _CALL_NS = 25, 10, 20_000
+# With less arithmetic for each byte, as in decoding, 16 bits can win with no units for them.
+_FEWEST_FLOPS_PER_BYTE = 8
 # The shares that channels_last saves on a CPU, as measured on ResNets and plain conv nets.
 _OF_CONVOLUTION, _OF_POOLING = 0.15, 0.75
 
@@ -116,6 +120,40 @@ def float32_matmuls(
         if full > tf32 and trace.device_label == "CUDA":
             advice += ' Or allow TF32: torch.set_float32_matmul_precision("high").'
     yield saving.found(what, f"Run the forward pass inside {advice} {TUNE}")
+
+
+@Rule(needs=Needs.CPU_ONLY, shown_by="flops", explains_idle=False)
+def emulated_precision(
+    evidence: Evidence, *, share: float = 0.2, step_ns: int = 2_000_000
+) -> Iterator[Found]:
+    """On a CPU without bfloat16 units, 16-bit matmuls, convolutions and attention are so slow that
+    float32 would save {share} of the time, and {step_ns} a step.
+    """
+    trace, process = evidence.trace, evidence.trace.process
+    if process is None or process.cpu_bfloat16 is not False:
+        return
+    calls = arithmetic_calls(trace)
+    in_float32 = np.array([_float32_ns(cost, process.threads or 1) for cost in calls.costs])
+    saved = 1 - in_float32[calls.signature] / np.maximum(trace.host.duration[calls.rows], 1)
+    is_slow = saved >= 0.5
+    saving = Saving.of_calls(evidence, calls.rows[is_slow], saved[is_slow])
+    if saving.reaches(share, step_ns):
+        yield saving.found(
+            "This CPU has no 16-bit units, so it emulates them. Matmuls, convolutions and "
+            "attention in 16 bits take",
+            "Use float32 here: switch off autocast, or the trainer's bf16 or fp16, which "
+            "`opscope tune` tries. If the weights have 16 bits, call .float() on the model.",
+        )
+
+
+def _float32_ns(cost: CallCost | None, threads: int) -> float:
+    """An ample time for a 16-bit call in float32; NaN for any other call."""
+    if not cost or cost.dtype not in ("bfloat16", "float16") or not cost.bytes:
+        return math.nan
+    if cost.flops < _FEWEST_FLOPS_PER_BYTE * cost.bytes:
+        return math.nan
+    computing = cost.flops / (_FLOAT32_FLOPS_PER_NS * threads)
+    return _CALL_NS + max(computing, 2 * cost.bytes / _BYTES_PER_NS)
 
 
 @Rule(needs=Needs.ALL_WORK, shown_by="ops", explains_idle=False)

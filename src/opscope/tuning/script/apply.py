@@ -59,6 +59,13 @@ class _Applier:
         self.models.blocks.append(block)
         self.models.on_result.append(widen)
 
+    def no_autocast(self) -> None:
+        def build(original: Function, /, *args: Any, **kwargs: Any) -> None:
+            given = inspect.signature(original).bind(*args, **kwargs).arguments
+            original(**{**given, "enabled": False})
+
+        self._patches.around(torch.autocast, "__init__")(build)
+
     def tf32(self) -> None:
         self._set(lambda: torch.set_float32_matmul_precision("high"))
 

@@ -128,8 +128,11 @@ class Surveyor:
 
     def _enter_autocast(self, original: Function, block: Any) -> Any:
         result = original(block)
-        if not torch.compiler.is_compiling():
-            self.survey.autocasts |= torch.is_autocast_enabled(block.device)
+        is_first = not torch.compiler.is_compiling() and self.survey.autocast is None
+        if is_first and torch.is_autocast_enabled(block.device):
+            dtype = torch.get_autocast_dtype(block.device)
+            self.survey.autocast = str(dtype).removeprefix("torch.")
+            self.survey.autocast_entered = _user_stack()
         return result
 
     def _model_appeared(self, module: nn.Module) -> None:
