@@ -264,3 +264,22 @@ def test_two_vendors_compare_operator_by_operator(corpus):
     assert "H100" in hardware["base"]
     assert "MI300" in hardware["new"]
     assert {"modules", "memory", "idle", "host_ops"} <= set(report.tables)
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+def test_autocast_changes_an_operators_dtypes_and_not_its_calls(backwards):
+    import torch
+
+    x, sides = torch.ones(256, 256), []
+    for enabled in (False, True):
+        with (
+            opscope.profile(record_shapes=True) as profiler,
+            torch.autocast("cpu", enabled=enabled),
+        ):
+            # The first product casts its inputs, and the second has none to cast.
+            square = torch.mm(x, x)
+            torch.mm(square, square)
+        sides.append(profiler)
+    rows = opscope.diff(*sides[:: -1 if backwards else 1]).tables["ops"].rows
+    (row,) = (row for row in rows if row["name"] == "aten::mm")
+    assert (row["base_calls"], row["new_calls"], row["cause"]) == (2, 2, "other_dtypes")

@@ -13,7 +13,7 @@ from opscope.derived.module_costs import module_costs
 from opscope.derived.operators import NO_OPERATOR, counted_calls, in_operators, owners
 from opscope.derived.stalls import stalled_time
 from opscope.derived.steps import device_issue_times
-from opscope.model.arrays import Integers, Rows, distinct_pairs, lookup, sum_by
+from opscope.model.arrays import Integers, Rows, distinct_pairs, lookup, mask_of, sum_by
 from opscope.model.kinds import Kind, is_runtime
 from opscope.model.steps import step_at
 from opscope.model.torch_names import BACKEND_WORDS, COMPILED_GRAPH, STEP_NAME
@@ -81,7 +81,8 @@ class Operators:
     """Gives each host row's time to an operator, in the same way on both sides.
 
     A runtime call counts towards the operator around it. A backend operator that only one side
-    has, such as ``aten::cudnn_convolution``, counts towards the operator that called it.
+    has, such as ``aten::cudnn_convolution``, counts towards the operator that called it. Where an
+    operator calls itself, as under autocast, only the inner call counts: it has the real inputs.
     """
 
     def __init__(self, trace: Trace, backend_operators: set[str] | None = None) -> None:
@@ -95,7 +96,9 @@ class Operators:
         self._is_backends = trace.names_where((backend_operators or set()).__contains__)[host.name]
         self._is_backends &= self.caller >= 0
         self.row = host.nearest(own & ~self._is_backends) if backend_operators else owners(trace)
-        self.calls = counted_calls(trace) & own & ~self._is_backends
+        again = np.flatnonzero(host.selected & (lookup(host.name, self.caller) == host.name))
+        self.calls = (counted_calls(trace) | mask_of(again, len(host))) & own & ~self._is_backends
+        self.calls[self.caller[again]] = False
         self.calls &= host.kind != Kind.HOST_COLLECTIVE
 
     @cached_property
