@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from operator import methodcaller
 from typing import Any, TypeVar
 
 import msgspec
@@ -94,8 +95,8 @@ class Events:
 
     def names_where(self, test: Callable[[str], Any]) -> Mask:
         """One flag per interned name, to be indexed by a ``name`` column."""
-        return np.fromiter((bool(test(name)) for name in self.names), bool, len(self.names))
+        return np.fromiter(map(bool, map(test, self.names)), bool, len(self.names))
 
     def names_starting(self, *prefixes: str) -> Mask:
         """``names_where`` for the names that start with any of the prefixes."""
-        return self.names_where(lambda name: name.startswith(prefixes))
+        return self.names_where(methodcaller("startswith", prefixes))

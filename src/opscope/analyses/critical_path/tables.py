@@ -11,7 +11,7 @@ from opscope.analyses.critical_path.located import Located
 from opscope.derived.dependencies.path import CriticalPath
 from opscope.derived.dependencies.pieces import Pieces, Spent, Unnamed, names_of
 from opscope.derived.operators import NO_OPERATOR, owners
-from opscope.model.arrays import Integers, Rows, lookup
+from opscope.model.arrays import Integers, Rows, distinct_pairs, lookup
 from opscope.model.kinds import Kind
 from opscope.model.report import Column, Row, Table, microseconds
 
@@ -43,8 +43,9 @@ class Sums:
         inferred = np.flatnonzero(inferred | (name == Unnamed.LATE_RANK.number))
         if not (trace.host.selected.all() and trace.device.selected.all()):
             name = np.where(pieces.selected(trace), name, Unnamed.NOT_SELECTED.number)
-        pairs = [(text, kind.word) for text in names for kind in Spent]
-        key = name * len(Spent) + pieces.spent
+        used, kinds, key = distinct_pairs(name % len(names), pieces.spent)
+        words = [kind.word for kind in Spent]
+        pairs = [(names[n], words[k]) for n, k in zip(used.tolist(), kinds.tolist(), strict=True)]
         _count(self._names, pairs, key, time)
         _count(self._inferred, pairs, key[inferred], time[inferred])
         self._ranks[trace.rank] += int(time.sum())
