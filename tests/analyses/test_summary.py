@@ -193,3 +193,10 @@ def test_a_loss_just_under_its_threshold_is_still_given(tmp_path, stall_us, foun
     report = opscope.summary(builder.load(tmp_path))
     assert ("input_starvation" in [finding.code for finding in report.findings]) is found
     assert any("input_starvation (9.00 ms a step)" in note for note in report.notes) is noted
+
+
+def test_a_loss_under_one_of_its_thresholds_is_not_called_small(corpus):
+    # Its launches idle the device for a tenth of the time, but curing them could gain a third.
+    report = opscope.summary(corpus / "old-v100-resnet50-memory.json.gz")
+    assert "tiny_kernels" not in [finding.code for finding in report.findings]
+    assert any("under a threshold for a finding: tiny_kernels" in note for note in report.notes)

@@ -38,7 +38,7 @@ OPTIONS = (
 )
 
 FUNCTION = Column(
-    "function", "Function", "The function that the line is in.", Unit.NAME, drop_order=6
+    "function", "Function", "The function that the line is in.", Unit.NAME, drop_order=7
 )
 TEXT = Column("text", "Source", "The line's text.", Unit.CODE)
 _OTHER = "For a line that is no part of a pass, such as the optimizer's: its"
@@ -62,26 +62,26 @@ OF_LINES = (
         "forward_device_us",
         "Fwd {device}",
         "`device_us` outside backward.",
-        drop_order=7,
+        drop_order=5,
         gives_way_to="other_device_us",
     ),
     Column(
         "forward_cpu_us",
         "Fwd CPU",
         "`cpu_us` outside backward.",
-        drop_order=7,
+        drop_order=5,
         gives_way_to="other_cpu_us",
     ),
     Column("backward_device_us", "Bwd {device}", "The backward part of `device_us`.", drop_order=3),
     Column("backward_cpu_us", "Bwd CPU", "The backward part of `cpu_us`.", drop_order=4),
-    Column("other_device_us", "Other {device}", f"{_OTHER} `forward_device_us`.", drop_order=7),
-    Column("other_cpu_us", "Other CPU", f"{_OTHER} `forward_cpu_us`.", drop_order=7),
+    Column("other_device_us", "Other {device}", f"{_OTHER} `forward_device_us`.", drop_order=5),
+    Column("other_cpu_us", "Other CPU", f"{_OTHER} `forward_cpu_us`.", drop_order=5),
     Column(
         "operators",
         "Ops",
         "Operator calls, without those made by other operators.",
         Unit.COUNT,
-        drop_order=5,
+        drop_order=6,
     ),
     Column("allocated_bytes", "Allocated", "All that it allocated, freed or not.", drop_order=2),
     FUNCTION,

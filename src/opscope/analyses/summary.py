@@ -312,7 +312,7 @@ def _notes(
     if lesser := findings[_MOST_FINDINGS:]:
         yield f"Also found, with less at stake: {_with_stakes(lesser)}."
     if near := near_findings(every, evidence):
-        yield f"Seen, but with too little at stake to be a finding: {_with_stakes(near)}."
+        yield f"Seen, but under a threshold for a finding: {_with_stakes(near)}."
     yield from _device_notes(every, evidence)
     if (overhead or 0) >= _NOTABLE_OVERHEAD_PERCENT:
         yield "The profiler slows every operator, so small ones look costlier than they are."

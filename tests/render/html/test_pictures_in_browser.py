@@ -7,7 +7,7 @@ import pytest
 
 import opscope
 from opscope.cli.tune_report import tune_report
-from opscope.model.report import Chart, Report
+from opscope.model.report import Chart, Column, Report, Table
 from opscope.tuning import search
 from tests.analyses.test_compiled import TWO_BREAKS, builder, two_breaks
 from tests.support.browser import expect, go_to, ready
@@ -66,6 +66,7 @@ def test_a_comparison_has_no_raw_key_and_explains_a_negative_part(show, tmp_path
     # A warning ends with its code, by which the manual lists it.
     text = " ".join(tab.locator(".totals, .card").all_inner_texts())
     assert "fewer calls" in text
+    assert "left of zero is faster" in text
     assert not re.findall(r"\b[a-z]+_[a-z_]+\b", text.replace(str(tmp_path), ""))
     overlap = tab.locator("[data-name=parts] tr", has_text="overlap").locator("td")
     expect(overlap.nth(1)).to_have_text("-360.00 us")
@@ -147,3 +148,15 @@ def test_a_snapshot_is_drawn_with_its_peak(show, tmp_path):
     expect(tab.locator(".annotation")).to_have_text("Peak 5.00 MiB")
     highest = tab.locator(".plot").evaluate("plot => plot.data.map(({ y }) => Math.max(...y))")
     assert highest == [5, 8]
+
+
+def test_a_mark_just_below_another_curve_does_not_cover_the_legend(show):
+    columns = [Column(key, key, "") for key in ("at_us", "used_us", "reserved_us")]
+    levels = [(0, 48), (5, 66), (10, 60)]
+    rows = [{"at_us": at, "used_us": used, "reserved_us": 68} for at, used in levels]
+    table = Table.from_rows("levels", "Levels", columns, rows)
+    chart = Chart("levels", "", table, "at_us", ["used_us", "reserved_us"], marks={5: "Peak"})
+    tab = show(Report("", charts=[chart]), 390)
+    mark = tab.locator(".annotation-text").bounding_box()
+    name = tab.locator(".legendtext").first.bounding_box()
+    assert name["y"] + name["height"] <= mark["y"]

@@ -171,8 +171,11 @@ def _of_runs(title: str, base: list[Run], new: list[Run]) -> Report:
         tables += more_tables
         notes += more_notes
         by_name = {table.name: table for table in tables}
-        operators = by_name["ops"]
-        charts.insert(0, Chart("bars", operators.title, operators.head(15), "name", ["delta_us"]))
+        operators = by_name["ops"].head(15)
+        caption = "New less base: left of zero is faster."
+        charts.insert(
+            0, Chart("bars", operators.title, operators, "name", ["delta_us"], caption=caption)
+        )
         largest = wording.largest_change(by_name, judgement)
         if wording.recorded_steps_disagree(by_name, judgement):
             warnings.append(_RECORDED_STEPS_DISAGREE)

@@ -29,6 +29,8 @@ export class ChartView {
     const zooms = ["levels", "points", "dots"].includes(kind);
     const ink = themeColour("text");
     const isNew = !this.plot.data;
+    // Plotly makes room for a mark's words before it extends the axis to zero, which can undo it.
+    const legendAt = zooms && layout.annotations?.length ? 1.08 : 1;
     const axis = {
       automargin: true,
       fixedrange: !zooms,
@@ -64,7 +66,7 @@ export class ChartView {
         paper_bgcolor: "transparent",
         plot_bgcolor: "transparent",
         bargap: 0.3,
-        legend: { orientation: "h", traceorder: "normal", x: 0, y: 1, yanchor: "bottom" },
+        legend: { orientation: "h", traceorder: "normal", x: 0, y: legendAt, yanchor: "bottom" },
         hovermode: "closest",
         hoverlabel: {
           align: "left",
