@@ -21,6 +21,12 @@ from torch.profiler import ProfilerActivity
 
 from opscope.torch_support.internals import has_device_context
 
+#: As torch names them, and as Linux does.
+_CPU_UNITS = {
+    "bfloat16": {"amx_bf16", "avx512_bf16", "bf16"},
+    "float16": {"amx_fp16", "avx512_fp16", "fp16_arith", "asimdhp"},
+}
+
 
 def _index(device: torch.device) -> int:
     return device.index if device.index is not None else kind_of(device).current_index()
@@ -45,14 +51,13 @@ def _cpu_name(_: torch.device) -> str | None:
     return platform.processor() or platform.machine() or None
 
 
-def cpu_has_bfloat16() -> bool:
-    """Whether this CPU multiplies bfloat16 in hardware. Others emulate it, slower than float32."""
+def cpu_multiplies(dtype: str) -> bool:
+    """Whether this CPU has units for a 16-bit type. Others emulate it, slower than float32."""
+    units = _CPU_UNITS[dtype]
     if hasattr(torch.cpu, "get_capabilities"):
-        found = torch.cpu.get_capabilities()
-        return any(found.get(unit) for unit in ("amx_bf16", "avx512_bf16", "bf16"))
+        return any(map(torch.cpu.get_capabilities().get, units))
     with suppress(OSError):
-        flags = Path("/proc/cpuinfo").read_text(errors="replace").split()
-        return not {"amx_bf16", "avx512_bf16", "bf16"}.isdisjoint(flags)
+        return not units.isdisjoint(Path("/proc/cpuinfo").read_text(errors="replace").split())
     return False
 
 

@@ -43,8 +43,9 @@ class ProcessRecord(msgspec.Struct, kw_only=True):
     device: str = "cpu"
     device_name: str | None = None
     threads: int | None = None
-    #: Whether the CPU multiplies bfloat16 in hardware; None in older records.
+    #: Whether the CPU multiplies each type in hardware; None in older records.
     cpu_bfloat16: bool | None = None
+    cpu_float16: bool | None = None
     #: The boundary between steps, or None where none was found.
     step_on: str | None = None
     #: File names within the folder, one per recorded window.

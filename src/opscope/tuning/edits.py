@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 import shlex
 import tokenize
 from collections.abc import Iterator, Mapping
@@ -15,6 +16,8 @@ from opscope.tuning.records import Model, Stack
 #: How the call that configures each framework's trainer is named, at its end.
 _CONFIGURED_BY = {"transformers": ("TrainingArguments", "SFTConfig"), "lightning": ("Trainer",)}
 _LIGHTNING_PRECISIONS = {"bfloat16": "bf16-mixed", "float16": "16-mixed"}
+# Other objects have an autocast too, as Accelerator does, with no argument to switch it off.
+_TORCHS_AUTOCAST = re.compile(r"(?:\btorch\.|\bamp\.|(?<![.\w]))autocast\(")
 _SCALED_STEP = "scaler.scale(loss).backward(); scaler.step(optimizer); scaler.update()"
 
 
@@ -143,17 +146,22 @@ def autocast(profile: Profile, dtype: str) -> list[Edit]:
 
 
 def autocast_off(profile: Profile, _: str) -> list[Edit]:
-    """The trainer's argument, or else the script's own block."""
-    if by_trainer := _trainer_argument(
+    """Each block of the script's own, and the switch of a library that enters any other."""
+    places = profile.survey.autocast_entered
+    own = [
+        _argument("autocast", "enabled=False", place)
+        for place in places
+        if place and _TORCHS_AUTOCAST.search(_first_line_with("autocast(", *place) or "")
+    ]
+    if len(own) == len(places):
+        return own
+    by_trainer = _trainer_argument(
         profile,
         transformers="bf16=False" if profile.survey.autocast == "bfloat16" else "fp16=False",
         lightning='precision="32-true"',
-    ):
-        return by_trainer
-    place = _at(profile.survey.autocast_entered)
-    if _first_line_with("autocast(", *place):
-        return [_argument("autocast", "enabled=False", place)]
-    return [_argument("autocast, or the library's own switch for it", "enabled=False", _at([]))]
+    )
+    elsewhere = _argument("autocast, or the library's own switch for it", "enabled=False", _at([]))
+    return own + (by_trainer or [elsewhere])
 
 
 def channels_last(profile: Profile, _: str) -> list[Edit]:

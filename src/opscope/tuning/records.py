@@ -107,9 +107,9 @@ class Survey(msgspec.Struct, kw_only=True):
     loaders: list[Loader] = []
     #: ``transformers`` or ``lightning``, if its trainer runs the loop.
     framework: str | None = None
-    #: The type that autocast gives, if it is on, and where it was first entered.
+    #: The type that autocast gives, if it is on, and each line that entered it.
     autocast: str | None = None
-    autocast_entered: Stack = []
+    autocast_entered: list[tuple[str, int] | None] = []
     compiles: bool = False
     #: Where anomaly detection was switched on, if it is on.
     anomaly: Stack | None = None

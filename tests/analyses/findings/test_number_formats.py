@@ -57,6 +57,7 @@ def test_bfloat16_is_advised_only_on_a_cpu_that_has_it(
         (False, "c10::BFloat16", 1, 2_000_000, False),
         (False, "float", 1000, 2_000_000, False),
         (True, "c10::BFloat16", 1000, 2_000_000, False),
+        (True, "c10::Half", 1000, 2_000_000, False),
         (None, "c10::BFloat16", 1000, 2_000_000, False),
     ],
 )
@@ -64,9 +65,20 @@ def test_float32_is_advised_where_16_bits_are_emulated_and_slow(
     tmp_path, advice, units, dtype, rows, time, expected
 ):
     builder = host_trace([("aten::mm", time, tensors([rows, 1000], [1000, 1000], dtype=dtype))])
-    found = advice(run_folder(tmp_path / "run", builder, cpu_bfloat16=units))
+    own, other = ("cpu_float16", "cpu_bfloat16")[:: 1 if "Half" in dtype else -1]
+    found = advice(run_folder(tmp_path / "run", builder, **{own: units, other: not units}))
     assert ("emulated_precision" in found) == expected
     assert not expected or 0.9 < found["emulated_precision"].at_stake_us / (6 * time) < 1
+
+
+@pytest.mark.parametrize("groups", [1, 96])
+def test_a_grouped_convolution_is_slow_in_float32_too(tmp_path, advice, groups):
+    shapes = [4, 96, 28, 28], [96, 96 // groups, 7, 7], *[[]] * 7
+    values = ["", "", "", "[1, 1]", "[3, 3]", "[1, 1]", "False", "[0, 0]", str(groups)]
+    args = tensors(*shapes, dtype="c10::BFloat16") | {"Concrete Inputs": values}
+    builder = host_trace([("aten::convolution", 2_000_000, args)])
+    found = advice(run_folder(tmp_path / "run", builder, cpu_bfloat16=False))
+    assert ("emulated_precision" in found) == (groups == 1)
 
 
 def on_device(folder, product, kernel, dtype=None, *, host_time=10):

@@ -126,29 +126,34 @@ def float32_matmuls(
 def emulated_precision(
     evidence: Evidence, *, share: float = 0.2, step_ns: int = 2_000_000
 ) -> Iterator[Found]:
-    """On a CPU without bfloat16 units, 16-bit matmuls, convolutions and attention are so slow that
-    float32 would save {share} of the time, and {step_ns} a step.
+    """Matmuls, convolutions and attention in a 16-bit type that the CPU has no units for are so
+    slow that float32 would save {share} of the time, and {step_ns} a step.
     """
     trace, process = evidence.trace, evidence.trace.process
-    if process is None or process.cpu_bfloat16 is not False:
+    if process is None:
         return
+    units = {"bfloat16": process.cpu_bfloat16, "float16": process.cpu_float16}
     calls = arithmetic_calls(trace)
-    in_float32 = np.array([_float32_ns(cost, process.threads or 1) for cost in calls.costs])
+    costs = [c if c and units.get(c.dtype or "") is False else None for c in calls.costs]
+    if not any(costs):
+        return
+    in_float32 = np.array([_float32_ns(cost, process.threads or 1) for cost in costs])
     saved = 1 - in_float32[calls.signature] / np.maximum(trace.host.duration[calls.rows], 1)
     is_slow = saved >= 0.5
     saving = Saving.of_calls(evidence, calls.rows[is_slow], saved[is_slow])
     if saving.reaches(share, step_ns):
+        types = " and ".join(sorted({cost.dtype for cost in costs if cost and cost.dtype}))
         yield saving.found(
-            "This CPU has no 16-bit units, so it emulates them. Matmuls, convolutions and "
-            "attention in 16 bits take",
+            f"This CPU emulates {types}. Matmuls, convolutions and attention in 16 bits take",
             "Use float32 here: switch off autocast, or the trainer's bf16 or fp16, which "
             "`opscope tune` tries. If the weights have 16 bits, call .float() on the model.",
         )
 
 
 def _float32_ns(cost: CallCost | None, threads: int) -> float:
-    """An ample time for a 16-bit call in float32; NaN for any other call."""
-    if not cost or cost.dtype not in ("bfloat16", "float16") or not cost.bytes:
+    """An ample time for a call in float32; NaN where float32 may be no faster."""
+    # Grouped convolutions fall far short of the usual rate in any type.
+    if not cost or not cost.bytes or cost.is_grouped:
         return math.nan
     if cost.flops < _FEWEST_FLOPS_PER_BYTE * cost.bytes:
         return math.nan

@@ -22,6 +22,8 @@ class CallCost(NamedTuple):
     #: Each operand read once and each result written once; None for a dtype of unknown size.
     bytes: int | None
     dtype: str | None
+    #: Whether it is a convolution in groups, as a depthwise one is.
+    is_grouped: bool = False
 
 
 class _NotCountableError(Exception):
@@ -106,18 +108,20 @@ def _convolution(call: _Call) -> CallCost:
     else:
         result = [image[0], weight[0], *(max((n - r) // s + 1, 0) for n, s, r in axes)]
     elements = prod(image) + prod(weight) + call.elements(2) + prod(result)
-    return call.cost(_one_pass(image if transposed else result, weight), elements, 0)
+    cost = call.cost(_one_pass(image if transposed else result, weight), elements, 0)
+    return cost._replace(is_grouped=groups > 1)
 
 
 def _convolution_backward(call: _Call) -> CallCost:
     gradient, image, weight = call.shape(0), call.shape(1), call.shape(2)
-    [transposed] = call.integers(7, 1)
+    [transposed], [groups] = call.integers(7, 1), call.integers(9, 1)
     for_image, for_weight, _ = call.integers(10, 3)
     # Each gradient multiplies the same pairs as the forward pass did. torch's FlopCounterMode
     # takes the weight gradient of a grouped convolution for an ungrouped one, `groups` times more.
     passes = for_image + for_weight
     elements = prod(gradient) + passes * (prod(image) + prod(weight))
-    return call.cost(passes * _one_pass(image if transposed else gradient, weight), elements, 0)
+    cost = call.cost(passes * _one_pass(image if transposed else gradient, weight), elements, 0)
+    return cost._replace(is_grouped=groups > 1)
 
 
 def _one_pass(anchored: Shape, weight: Shape) -> int:

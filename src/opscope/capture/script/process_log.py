@@ -19,7 +19,7 @@ from opscope.capture.kineto.recording import Recording, distributed_info, kind_i
 from opscope.capture.options import MOST_STEP_TIMES, RunOptions
 from opscope.capture.script import messages
 from opscope.capture.script.step_log import StepLog
-from opscope.devices.table import cpu_has_bfloat16
+from opscope.devices.table import cpu_multiplies
 from opscope.model.redirects import Redirect
 from opscope.model.report import Notice
 from opscope.model.run import ProcessRecord
@@ -198,7 +198,8 @@ class ProcessLog:
             record.rank, record.world_size = _variable("RANK"), _variable("WORLD_SIZE")
         self.journal.local_world_size = _variable("LOCAL_WORLD_SIZE") or record.world_size or 1
         record.threads = torch.get_num_threads()
-        record.cpu_bfloat16 = cpu_has_bfloat16()
+        record.cpu_bfloat16 = cpu_multiplies("bfloat16")
+        record.cpu_float16 = cpu_multiplies("float16")
         with suppress(RuntimeError):  # A device that has failed answers no questions.
             kind = kind_in_use()
             device, used = kind.device(), kind.used_devices()

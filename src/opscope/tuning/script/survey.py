@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from opscope.devices.table import CPU, DeviceKind, cpu_has_bfloat16
+from opscope.devices.table import CPU, DeviceKind, cpu_multiplies
 from opscope.model.user_code import is_user_file
 from opscope.torch_support import internals
 from opscope.torch_support.frames import frames_from
@@ -128,11 +128,11 @@ class Surveyor:
 
     def _enter_autocast(self, original: Function, block: Any) -> Any:
         result = original(block)
-        is_first = not torch.compiler.is_compiling() and self.survey.autocast is None
-        if is_first and torch.is_autocast_enabled(block.device):
+        if not torch.compiler.is_compiling() and torch.is_autocast_enabled(block.device):
             dtype = torch.get_autocast_dtype(block.device)
             self.survey.autocast = str(dtype).removeprefix("torch.")
-            self.survey.autocast_entered = _user_stack()
+            if (place := next(iter(_user_stack()), None)) not in self.survey.autocast_entered:
+                self.survey.autocast_entered.append(place)
         return result
 
     def _model_appeared(self, module: nn.Module) -> None:
@@ -197,7 +197,7 @@ class Surveyor:
 
 def _features(kind: DeviceKind) -> list[str]:
     if kind is CPU:
-        return ["bfloat16"] if cpu_has_bfloat16() else []
+        return ["bfloat16"] if cpu_multiplies("bfloat16") else []
     if kind.type != "cuda":
         return ["bfloat16", "float16"]
     is_ampere = torch.cuda.is_bf16_supported(including_emulation=False)
