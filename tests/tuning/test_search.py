@@ -121,6 +121,10 @@ def test_small_gains_in_doubt_leave_time_for_a_large_one_and_then_get_their_turn
     assert ("no time" in str(rows), warnings) == (False, [])
 
 
+def test_a_change_that_gave_way_is_tried_again_while_there_is_time(tune):
+    assert "no time" not in str(tune(Simulated({}, noise=0.15, seed=16), 200)[1])
+
+
 @pytest.mark.parametrize("budget", [20, 60, 100])
 def test_a_search_that_ran_out_of_time_gives_the_command_that_finishes_it(
     monkeypatch, tune, budget
@@ -131,9 +135,10 @@ def test_a_search_that_ran_out_of_time_gives_the_command_that_finishes_it(
     search = Search(script, budget, said.append)
     search.run(SEVEN, full_precision=False)
     assert "may be too short" in said[2]
-    note = tune_report(search, ["my train.py"], ["--step-every", "2"]).notes[-1]
+    note = tune_report(search, ["my train.py", ".."], ["--step-every", "2"]).notes[-1]
+    assert not note.endswith(".")  # Or it would be wrapped as prose.
     _, _, _, only, _, seconds, *rest = shlex.split(note.partition(": ")[2])
-    assert rest == ["--step-every", "2", "my train.py"]
+    assert rest == ["--step-every", "2", "my train.py", ".."]
     totals, _, warnings = tune(Simulated(ratios), int(seconds), only.split(","))
     assert (totals["changes"], warnings) == (["bfloat16", "compile"], [])
 

@@ -250,7 +250,7 @@ def _notes(
     if not search.kept:
         yield f"{step} No change was shown to be both faster and sound."
         if not search.cut_short:
-            yield f"To find what needs a rewrite, run: opscope run {shlex.join(command)}"
+            yield f"To find what needs a rewrite, run: opscope run {_to_paste(command)}"
         return
     fresh = "fresh " if search.is_confirmed else ""
     yield f"{step} The result is from {len(base)} and {counted(len(new), fresh + 'run')}, in turns."
@@ -258,7 +258,7 @@ def _notes(
         yield f"Compiling took up to {format_ns(_compile_ns(search))}, with the cache as it was."
     if search.agreement and search.agreement.verdict != IDENTICAL and profile.process.trains:
         yield "Numbers were compared for 3 steps, without dropout. That does not prove convergence."
-    yield f"With no edit: opscope run --with {','.join(search.kept)} {shlex.join(command)}"
+    yield f"With no edit: opscope run --with {','.join(search.kept)} {_to_paste(command)}"
 
 
 def _sequel(search: Search, words: Sequence[str]) -> Iterator[str]:
@@ -266,7 +266,7 @@ def _sequel(search: Search, words: Sequence[str]) -> Iterator[str]:
     changes = [each.change for each in search.attempts if each.outcome == KEPT or each.is_open]
     if search.cut_short in ("budget", "interrupted") and changes:
         options = ["--only", ",".join(changes), "--budget", str(search.ample_budget(changes))]
-        yield f"To finish the search, run: opscope tune {shlex.join([*options, *words])}"
+        yield f"To finish the search, run: opscope tune {_to_paste([*options, *words])}"
 
 
 def _warnings(search: Search, base: list[Timing]) -> Iterator[Notice]:
@@ -312,3 +312,9 @@ def _warnings(search: Search, base: list[Timing]) -> Iterator[Notice]:
             f"The mean step is {uneven:.1f} times the typical one that was tuned, so the whole run "
             "may gain less. To see the slow steps, profile it and run: opscope steps",
         )
+
+
+def _to_paste(words: Sequence[str]) -> str:
+    """A note that ends in a full stop is wrapped as prose, so a last word like ``..`` is quoted."""
+    *first, last = map(shlex.quote, words)
+    return " ".join([*first, f"'{last}'" if last.endswith(".") else last])

@@ -222,8 +222,8 @@ class Search:
         for attempt in candidates:
             is_near = attempt.speed is not None and attempt.speed.ratio < _PROMISING
             is_beaten = any(excludes(attempt.change, change) for change in self.kept)
-            is_stale = attempt.is_put_off or attempt.on_top_of != self.kept
-            if attempt.outcome == NO_GAIN and is_near and is_stale and not is_beaten:
+            is_due = attempt.is_put_off or (is_near and attempt.on_top_of != self.kept)
+            if attempt.outcome == NO_GAIN and is_due and not is_beaten:
                 self._try(attempt)
 
     def _try(self, attempt: Attempt, turn_ends: float = math.inf) -> None:

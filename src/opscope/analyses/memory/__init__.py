@@ -1,6 +1,7 @@
 """Each device's peak memory, what was alive then, its use over time, and why it ran out."""
 
 import os
+import shlex
 from pathlib import Path
 from typing import get_args
 
@@ -67,5 +68,6 @@ def _with_run(report: Report, folder: Path, failures: list[Failure]) -> Report:
     if failures:
         report.warnings = [warning for warning in report.warnings if warning.code != "no_memory"]
     if snapshot := min(folder.glob(SNAPSHOT_FILES), default=None):
-        report.notes.append(f"For the allocator's own history, run: opscope memory {snapshot}")
+        command = f"opscope memory {shlex.quote(str(snapshot))}"
+        report.notes.append(f"For the allocator's own history, run: {command}")
     return report

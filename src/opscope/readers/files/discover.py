@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections.abc import Iterable
 from contextlib import closing, suppress
 from functools import lru_cache
@@ -147,12 +148,12 @@ def _traces_under(folder: Path) -> list[Path]:
     if any(folder.glob(FAILURE_FILES)):
         raise TraceError(
             f"The run in {folder} ran out of memory before it saved a trace. "
-            f"To see why, run: opscope memory {folder}"
+            f"To see why, run: opscope memory {shlex.quote(str(folder))}"
         )
     if pickles := sorted(folder.glob("*.pickle*"), key=_natural_order):
         raise TraceError(
             f"{folder} holds no trace. If it holds memory snapshots, name one: "
-            f"opscope memory {pickles[0]}"
+            f"opscope memory {shlex.quote(str(pickles[0]))}"
         )
     if (folder / RUN_FILE).is_file():
         raise TraceError(f"The run in {folder} recorded no trace. Its {RUN_FILE} may say why.")
