@@ -283,3 +283,14 @@ def test_autocast_changes_an_operators_dtypes_and_not_its_calls(backwards):
     rows = opscope.diff(*sides[:: -1 if backwards else 1]).tables["ops"].rows
     (row,) = (row for row in rows if row["name"] == "aten::mm")
     assert (row["base_calls"], row["new_calls"], row["cause"]) == (2, 2, "other_dtypes")
+
+
+def test_every_call_of_an_operator_that_really_recurses_counts(tmp_path):
+    paths = []
+    for splits in (False, True):
+        built = TraceBuilder().op("my::halve", 0, 300 if splits else 100)
+        for at in (10, 150) if splits else ():
+            built.op("my::halve", at, 100)
+        paths.append(built.write(tmp_path / f"{splits}.json"))
+    (row,) = opscope.diff(*paths).tables["ops"].rows
+    assert (row["base_calls"], row["new_calls"]) == (1, 3)

@@ -64,7 +64,7 @@ def test_generation_without_a_cache(advice_on, lengths, trains, expected, batch)
 
 @pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
 @pytest.mark.parametrize(
-    "case", ["dense", "foreach", "sparse", "tied", "tied in pieces", "all rows"]
+    "case", ["dense", "foreach", "sparse", "tied", "tied in pieces", "in a list", "all rows"]
 )
 def test_dense_gradients_of_a_large_embedding(advice_on, kind, case):
     table = kind(200_000, 16, sparse=case == "sparse")
@@ -73,6 +73,8 @@ def test_dense_gradients_of_a_large_embedding(advice_on, kind, case):
     def step():
         found = table(torch.randint(200_000, (8, 5000 if case == "all rows" else 2)))
         pieces = table.weight.chunk(1 if case == "tied" else 2) if "tied" in case else ()
+        if case == "in a list":
+            found = found + torch._foreach_norm([table.weight])[0]
         sum((found @ piece.T).sum() for piece in pieces or [torch.ones(1, 16)]).backward()
         optimizer.step()
         optimizer.zero_grad()

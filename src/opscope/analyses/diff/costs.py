@@ -97,6 +97,8 @@ class Operators:
         self._is_backends &= self.caller >= 0
         self.row = host.nearest(own & ~self._is_backends) if backend_operators else owners(trace)
         again = np.flatnonzero(host.selected & (lookup(host.name, self.caller) == host.name))
+        # An operator that calls itself several times really recurses.
+        again = again[np.bincount(self.caller[again])[self.caller[again]] == 1]
         self.calls = (counted_calls(trace) | mask_of(again, len(host))) & own & ~self._is_backends
         self.calls[self.caller[again]] = False
         self.calls &= host.kind != Kind.HOST_COLLECTIVE

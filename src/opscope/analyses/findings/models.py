@@ -167,7 +167,9 @@ def dense_embedding_gradients(
     used_elsewhere = [
         shape
         for number in np.unique(host.inputs[others]).tolist()
-        for shape in trace.inputs[number].shapes or ()
+        for argument in trace.inputs[number].shapes or ()
+        # A list of tensors has a list of shapes.
+        for shape in (argument, *(argument if isinstance(argument, list) else ()))
     ]
     tables: dict[tuple[int, ...], int] = {}
     chosen = []
