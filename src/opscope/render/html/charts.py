@@ -146,7 +146,8 @@ class _Plot:
         values = {
             key: [self.values[key][row] for row in rows] for key in place_keys(table).values()
         }
-        return self.places.of_rows(replace(table, values=values))
+        places = [table.places[row] for row in rows] if table.places else ()
+        return self.places.of_rows(replace(table, values=values, places=places))
 
     def _whiskers(self, series: _Series, axis: str) -> Figure:
         if self.chart.interval is None:
