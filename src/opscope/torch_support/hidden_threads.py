@@ -5,6 +5,9 @@ import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+#: The system's numbers for the threads that we have started.
+HIDDEN_THREADS: set[int] = set()
+
 
 @contextmanager
 def signals_blocked() -> Iterator[None]:
@@ -27,5 +30,10 @@ def signals_blocked() -> Iterator[None]:
 
 def start_hidden_thread(work: Callable[..., None], *args: object) -> None:
     """This is no ``threading.Thread``, which the script would find in ``threading.enumerate``."""
+
+    def run() -> None:
+        HIDDEN_THREADS.add(_thread.get_native_id())
+        work(*args)
+
     with signals_blocked():
-        _thread.start_new_thread(work, args)
+        _thread.start_new_thread(run, ())

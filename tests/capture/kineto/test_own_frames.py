@@ -6,7 +6,7 @@ from tests.support.commands import opscope
 from tests.support.profiled_scripts import run_script
 
 SCRIPT = """
-import torch
+import time, torch
 class Net(torch.nn.Linear):
     def forward(self, x):
         return super().forward(x)
@@ -18,6 +18,7 @@ for _ in range(14):
     if optimizer:
         loss.backward()
         optimizer.step()
+    time.sleep(0.03)  # Our threads wake in this time.
 """
 
 

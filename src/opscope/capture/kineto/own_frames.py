@@ -1,11 +1,17 @@
-"""Taking opscope's own Python calls out of a trace, so that no viewer or export shows them."""
+"""Taking opscope's own Python calls and threads out of a trace, so that no viewer shows them."""
 
 import re
+
+from opscope.torch_support.hidden_threads import HIDDEN_THREADS
 
 _CALL = re.compile(
     rb'\n  \{\n    "ph": "X",\s+"cat": "python_function",\s+"name": "(?P<name>.*)",\n'
     rb'(?:.*\n){1,12}?.*"Python parent id": (?P<parent>\w+),\s*"Python id": (?P<id>\d+)'
     rb"(?:.*\n)+?  \},"
+)
+_THREAD_RECORD = re.compile(
+    rb'\n  \{\n    "ph": "M",\s+"name": "thread_\w+",[^{}]*"tid": (?P<tid>\d+),'
+    rb"[^{}]*\{[^{}]*\}\s*\},"
 )
 _OURS = re.compile(rb"(?:^|/)opscope/(capture(?!/demo/)|torch_support|devices|model)/.*\): (.*)")
 #: These call on into the script's own work. Everything under our other functions is ours too.
@@ -30,7 +36,7 @@ class OwnFrames:
 
     def remove(self, chunk: bytes) -> bytes:
         """The next stretch of whole events, without ours."""
-        return _CALL.sub(self._kept, chunk)
+        return _THREAD_RECORD.sub(_unless_hidden, _CALL.sub(self._kept, chunk))
 
     def _kept(self, call: re.Match[bytes]) -> bytes:
         name, parent, number = call["name"], call["parent"], call["id"]
@@ -45,3 +51,7 @@ class OwnFrames:
         else:
             return call[0].replace(b'parent id": ' + parent, b'parent id": ' + caller)
         return b""
+
+
+def _unless_hidden(record: re.Match[bytes]) -> bytes:
+    return b"" if int(record["tid"]) in HIDDEN_THREADS else record[0]
