@@ -61,10 +61,10 @@ def test_without_autocast_a_script_computes_what_its_edit_would(tmp_path):
         import torch
         model, x = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 1)), torch.rand(8)
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        with torch.no_grad(), torch.autocast("cpu"):
+        with torch.no_grad(), torch.autocast("cpu", None, True):
             model(x)
         for _ in range(9):
-            with torch.autocast("cpu", torch.bfloat16):
+            with torch.autocast("cpu", torch.bfloat16, True):
                 loss = model(x).square().sum()
             loss.backward()
             optimizer.step()
@@ -76,10 +76,13 @@ def test_without_autocast_a_script_computes_what_its_edit_would(tmp_path):
     # A trainer's switch would not reach the script's own blocks.
     profile.survey.framework = "lightning"
     assert (len(edits), CHANGES["no_autocast"].edits(profile, "")) == (2, edits)
+    profile.survey.autocast_entered.append(None)  # As when the trainer enters one too.
+    codes = [edit.code for edit in CHANGES["no_autocast"].edits(profile, "")]
+    assert codes == ["enabled=False", "enabled=False", 'precision="32-true"']
     lines = path.read_text().splitlines()
     plain, changed = (script.numbers(changes, SECONDS) for changes in ((), ("no_autocast",)))
     for edit in edits:
-        lines[edit.line - 1] = lines[edit.line - 1].replace("):", f", {edit.code}):")
+        lines[edit.line - 1] = lines[edit.line - 1].replace("True", edit.code)
     path.write_text("\n".join(lines))
     edited = script.numbers((), SECONDS)
     assert compare(plain, plain, plain, changed, lower_precision=True).verdict == "close"
