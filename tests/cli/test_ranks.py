@@ -3,6 +3,7 @@ import os
 import statistics
 import subprocess
 import sys
+from decimal import Decimal
 
 import pytest
 
@@ -100,19 +101,24 @@ def waits(folder):
     """For each rank, how much longer each all-reduce took than on the quicker rank.
 
     gloo's thread closes its range after it has let the script go on. On a busy machine the
-    profiler can stop first, and the last range then has no true length.
+    profiler can stop first, and the last range then has no true length. Or the next all-reduce
+    begins first, and the time that the two waits share counts once.
     """
     found = []
     for rank in "01":
-        events = json.loads((folder / f"{rank}.json").read_text())["traceEvents"]
+        text = (folder / f"{rank}.json").read_text()
+        events = json.loads(text, parse_float=Decimal)["traceEvents"]
         ranges = (event for event in events if event.get("name") == "gloo:all_reduce")
         found.append(sorted(ranges, key=lambda event: event["ts"]))
-    durations = [
-        [event["dur"] for event in pair]
-        for pair in zip(*found, strict=True)
-        if all(event["args"].get("finished", True) for event in pair)
-    ]
-    return [[pair[rank] - min(pair) for pair in durations] for rank in (0, 1)]
+    waited, counted_until = ([], []), [0, 0]
+    for pair in zip(*found, strict=True):
+        if all(event["args"].get("finished", True) for event in pair):
+            for rank, event in enumerate(pair):
+                start = max(event["ts"], counted_until[rank])
+                end = event["ts"] + event["dur"] - min(each["dur"] for each in pair)
+                counted_until[rank] = max(start, end)
+                waited[rank].append(float(counted_until[rank] - start))
+    return waited
 
 
 def test_a_real_slowed_rank_is_named_with_what_it_did(gloo):
