@@ -8,6 +8,7 @@ import pytest
 
 import opscope
 
+NAMES = ["ddp", "pipe", "overlap"]
 JOB = """
 import sys, time, torch, torch.distributed as dist
 from torch.profiler import profile, record_function, schedule
@@ -29,7 +30,15 @@ def pipe():
     else:
         dist.send(row, 1), pause("quick", 0.2), dist.recv(row, 1)
 
-for step in (ddp, pipe):
+def overlap():
+    if rank:
+        pause("slow", 0.5), dist.all_reduce(row)
+    else:
+        work = dist.all_reduce(row, async_op=True)
+        pause("quick", 0.2), work.wait()
+    row.zero_()
+
+for step in (ddp, pipe, overlap):
     save = lambda profiler: profiler.export_chrome_trace(f"{folder}/{step.__name__}/{rank}.json")
     with profile(schedule=schedule(wait=0, warmup=2, active=3), on_trace_ready=save) as profiler:
         for _ in range(5):
@@ -41,7 +50,7 @@ for step in (ddp, pipe):
 @pytest.fixture(scope="module")
 def jobs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("jobs")
-    for name in ("ddp", "pipe"):
+    for name in NAMES:
         (folder / name).mkdir()
     env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     commands = ([sys.executable, "-c", JOB, str(rank), str(folder)] for rank in range(2))
@@ -54,7 +63,7 @@ def jobs(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("name", ["ddp", "pipe"])
+@pytest.mark.parametrize("name", NAMES)
 def test_only_the_rank_that_others_wait_for_gains_and_only_until_it_is_not(jobs, name):
     def gain(**faster):
         totals = opscope.critical_path(jobs / name, faster=faster).totals

@@ -3,23 +3,12 @@
 import pytest
 
 import opscope
+from tests.derived.dependencies.support import near, path, predicted
 from tests.support.runs import host_ahead
 from tests.support.traces import TraceBuilder, codes
 
 BACKWARD = "autograd::engine::evaluate_function: MmBackward0"
 WORKERS = "enumerate(DataLoader)#_MultiProcessingDataLoaderIter.__next__"
-
-
-def near(value):
-    return pytest.approx(value, abs=15)
-
-
-def path(trace):
-    return {row["name"]: row["path_us"] for row in opscope.critical_path(trace).tables["path"].rows}
-
-
-def predicted(trace, **question):
-    return opscope.critical_path(trace, **question).totals["predicted_us"]
 
 
 def test_a_host_that_runs_ahead_is_not_on_the_path(tmp_path):
@@ -130,29 +119,6 @@ def test_short_waits_for_a_batch_only_widen_the_range(tmp_path):
     totals = opscope.critical_path(loading(2000).load(tmp_path), faster={"aten::mm": 2}).totals
     assert totals["predicted_us"] == near(66_000)
     assert totals["predicted_high_us"] > 110_000
-
-
-def overlapped(transfer):
-    """An all-reduce begins at 1 ms, and computing goes on beside it until 5 ms."""
-    builder = TraceBuilder().step(0, 0, max(5000, 1020 + transfer) + 500)
-    builder.op("aten::mm", 0, 1000).op("c10d::allreduce_", 1000, 20).op("aten::bmm", 1020, 3980)
-    builder.label("gloo:all_reduce", 1020, transfer, tid=2)
-    return builder.op("aten::add_", max(5000, 1020 + transfer), 500)
-
-
-def test_a_collective_on_the_host_counts_where_the_loop_waits_for_it(tmp_path):
-    trace = overlapped(6000).load(tmp_path)
-    assert path(trace)["gloo:all_reduce"] == 6000
-    assert predicted(trace, assume="free-communication") == near(5500)
-    assert predicted(trace, faster={"bmm": 2}) == near(7520)
-
-
-def test_a_collective_that_was_hidden_binds_once_the_computing_is_faster(tmp_path):
-    trace = overlapped(3000).load(tmp_path)
-    assert "gloo:all_reduce" not in path(trace)
-    totals = opscope.critical_path(trace, faster={"bmm": 10}).totals
-    assert totals["predicted_low_us"] == near(1918)
-    assert totals["predicted_us"] == near(4020)
 
 
 def test_work_queued_behind_what_was_not_recorded_is_called_unknown(tmp_path):

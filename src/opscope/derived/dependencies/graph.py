@@ -8,6 +8,7 @@ import numpy as np
 
 from opscope.derived.cache import per_trace
 from opscope.derived.clocks import clock_shifts
+from opscope.derived.dependencies.gloo import add_host_collectives
 from opscope.derived.dependencies.sketch import (
     ROLE_BITS,
     Certainty,
@@ -19,7 +20,7 @@ from opscope.derived.dependencies.sketch import (
     joined,
 )
 from opscope.derived.dependencies.streams import DISPATCH_NS, Streams, add_device_work
-from opscope.derived.dependencies.threads import add_batches, add_helpers, add_host_collectives
+from opscope.derived.dependencies.threads import add_batches, add_helpers
 from opscope.derived.matching import Matching, match_traces
 from opscope.derived.phases import loop_tracks
 from opscope.derived.steps import span_by_window

@@ -9,7 +9,7 @@ from opscope.derived.dependencies.graph import Graph, graph_of
 from opscope.derived.dependencies.pieces import Pieces, Spent, Unnamed, pieces_of
 from opscope.derived.dependencies.replay import Replay
 from opscope.derived.dependencies.sketch import Certainty
-from opscope.derived.dependencies.threads import all_stretches
+from opscope.derived.dependencies.stretches import all_stretches
 from opscope.model.arrays import Integers, Mask, Rows, lookup, mask_of
 from opscope.model.trace import Trace
 

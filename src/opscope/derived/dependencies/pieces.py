@@ -11,7 +11,7 @@ import numpy as np
 
 from opscope.derived.dependencies.graph import Graph
 from opscope.derived.dependencies.sketch import Role
-from opscope.derived.dependencies.threads import stretches
+from opscope.derived.dependencies.stretches import stretches
 from opscope.derived.host_activity import LONGEST_LATENCY_NS, STALL_NS
 from opscope.derived.operators import in_operators, owners
 from opscope.derived.phases import Phase, host_phases

@@ -1,163 +1,19 @@
-"""The edges between host threads, and to the collectives and batches that they wait for."""
-
-from typing import NamedTuple
+"""The edges between host threads, and to the batches that they wait for."""
 
 import numpy as np
 
-from opscope.derived.cache import per_trace
-from opscope.derived.communication import MESSAGE
-from opscope.derived.dependencies.sketch import Certainty, Role, Sketch, Work
+from opscope.derived.dependencies.sketch import Certainty, Role, Sketch
+from opscope.derived.dependencies.stretches import QUIET_NS, Quiet, stretches
 from opscope.derived.host_activity import STALL_NS, host_activity
 from opscope.derived.phases import loop_tracks
-from opscope.model.arrays import Integers, Mask, Rows, any_between, group_by, lookup, mask_of
+from opscope.model.arrays import Integers, Rows, any_between, group_by, lookup, mask_of
 from opscope.model.intervals import IntervalSet
-from opscope.model.kinds import Kind, is_runtime
-from opscope.model.steps import step_bounds
-from opscope.model.torch_names import ATEN, COLLECTIVE_OPERATOR
+from opscope.model.kinds import Kind
 from opscope.model.trace import Trace
 
-# A thread that is quiet for less than this is running the Python between two operators.
-_QUIET_NS = 200_000
 # Taking a batch that is ready costs less than this.
 _READY_BATCH_NS = 1_000_000
 _STARVED = 0.15
-
-
-class Stretches(NamedTuple):
-    """A thread's time, cut at the start and end of every event. The last stretch has no end."""
-
-    start: Integers
-    #: The innermost row during each, or -1.
-    row: Rows
-
-
-@per_trace
-def all_stretches(trace: Trace) -> Stretches:
-    """Those of every thread, one thread after another."""
-    host = trace.host
-    rows = np.arange(len(host), dtype=np.int32)
-    # Each row before this one has been entered, and all but its ancestors have been left.
-    entered, left = 2 * rows - host.depth, 2 * host.subtree_stop - host.depth - 1
-    start, row = np.empty(2 * len(host), np.int64), np.empty(2 * len(host), np.int32)
-    start[entered], row[entered] = host.start, rows
-    start[left], row[left] = host.start + host.nested_duration, host.parent
-    return Stretches(start, row)
-
-
-def stretches(trace: Trace, track: int) -> Stretches:
-    """The stretches of one thread."""
-    rows = trace.host.rows_on(track)
-    return Stretches(*(column[2 * rows.start : 2 * rows.stop] for column in all_stretches(trace)))
-
-
-class _Quiet(NamedTuple):
-    """For each of some moments, the stretch of a thread that ends at or after it."""
-
-    start: Integers
-    end: Integers
-    row: Rows
-    #: Whether the thread could have been waiting, as it cannot inside torch's own operators.
-    may_wait: Mask
-    #: Its place among the thread's stretches.
-    number: Rows
-
-    @classmethod
-    def around(cls, trace: Trace, track: int, time: Integers) -> "_Quiet":
-        own, host = stretches(trace, track), trace.host
-        following = np.searchsorted(own.start, time)
-        row = lookup(own.row, following - 1)
-        computes = trace.names_starting(ATEN)[host.name[row]] | is_runtime(host.kind[row])
-        end = np.where(following < len(own.start), own.start.take(following, mode="clip"), time)
-        return cls(lookup(own.start, following - 1, 0), end, row, (row < 0) | ~computes, following)
-
-
-def add_host_collectives(sketch: Sketch) -> None:
-    """Add what gloo carried out, with the calls that began it and the waits that it ended."""
-    trace, host = sketch.trace, sketch.trace.host
-    rows = np.flatnonzero(host.kind == Kind.HOST_COLLECTIVE)
-    if not len(rows):
-        return
-    is_message = trace.names_where(MESSAGE.match)[host.name[rows]]
-    call = _issuing_calls(trace, rows, is_message)
-    start, end = host.bounds(rows)
-    start = np.where(is_message & (call >= 0), host.start[call], start)
-    thread = np.where(is_message, host.track[rows], loop_tracks(trace)[0])
-    # gloo's threads take one collective at a time. Sends and receives run side by side.
-    lane = sketch.new_lanes(len(trace.tracks))[host.track[rows]]
-    lane[is_message] = sketch.new_lanes(int(is_message.sum()))
-    unfinished = np.array([bool(known.unfinished) for known in trace.details])[host.details[rows]]
-    waited = np.zeros(len(rows), bool)
-    since, waiter = start.copy(), np.full(len(rows), -1)
-    for own in group_by(np.arange(len(rows)), thread):
-        returned = np.where(call[own] >= 0, host.bounds(call[own])[1], start[own])
-        waited[own], since[own], end[own], waiter[own] = _waits_for(
-            trace, int(thread[own[0]]), start[own], end[own], returned, unfinished[own]
-        )
-    order = np.argsort(lane, kind="stable")
-    work = sketch.work(lane[order], start[order], end[order], call[order], rows[order])
-    work = Work(*(nodes[np.argsort(order)] for nodes in work))
-    sketch.collectives, sketch.collective_rows = work, rows
-
-    known = call >= 0
-    handed = np.where(known, np.minimum(host.bounds(call)[1], start), start)
-    issued = sketch.nodes(np.where(known, host.track[call], thread), handed, Role.HOST)
-    sketch.edges(issued, work.start, np.where(known, Certainty.RECORDED, Certainty.INFERRED))
-    resumed = sketch.wait(thread[waited], since[waited], end[waited], Role.RESUME, waiter[waited])
-    sketch.edges(work.end[waited], resumed, Certainty.INFERRED)
-
-    # A message's range ends when the script asks for it. A collective that cost no wait was
-    # needed by the next wait, or by the end of the step.
-    needed = np.sort(np.append(end[waited], step_bounds(trace.all_steps)[1]))
-    by = np.where(
-        is_message, end, lookup(needed, np.searchsorted(needed, end).clip(-1, len(needed)))
-    )
-    hidden = ~waited & (by >= 0)
-    asked = sketch.nodes(thread[hidden], by[hidden], Role.TAKE_OVER)
-    sketch.edges(work.end[hidden], asked, Certainty.LIKELY)
-    sketch.relieved.append(work.end[~waited & is_message])
-
-
-def _issuing_calls(trace: Trace, rows: Rows, is_message: Mask) -> Rows:
-    """The call that began each. Queued collectives start in the order of their calls."""
-    host = trace.host
-    is_call = host.outermost(trace.names_starting(COLLECTIVE_OPERATOR)[host.name])
-    found = np.where(lookup(is_call, host.parent[rows], False), host.parent[rows], -1)
-    is_call[found[found >= 0]] = False
-    calls = np.flatnonzero(is_call)
-    calls = calls[np.argsort(host.start[calls], kind="stable")]
-    queued = np.flatnonzero((found < 0) & ~is_message)
-    queued = queued[np.argsort(host.start[rows[queued]], kind="stable")]
-    latest = np.searchsorted(host.start[calls], host.start[rows[queued]], "right") - 1
-    # Each has a call of its own, which is earlier than that of the next.
-    count = np.arange(len(queued))
-    own = np.minimum.accumulate((latest - count)[::-1])[::-1] + count
-    found[queued] = lookup(calls, np.where(own >= 0, own, latest))
-    return found
-
-
-def _waits_for(
-    trace: Trace, track: int, start: Integers, end: Integers, returned: Integers, unfinished: Mask
-) -> tuple[Mask, Integers, Integers, Rows]:
-    """For each collective: whether the thread waited for it, since when, until when and where."""
-    own = stretches(trace, track).start
-    long = _Quiet.around(trace, track, own[1:][np.diff(own) >= _QUIET_NS])
-    long_starts, long_ends = long.start[long.may_wait], long.end[long.may_wait]
-    # Where the recording stopped before gloo noted the end, the longest quiet was the wait.
-    for row in np.flatnonzero(unfinished).tolist():
-        overlaps = np.minimum(long_ends, end[row]) - np.maximum(long_starts, start[row])
-        if overlaps.max(initial=0) > 0:
-            end[row] = min(end[row], long_ends[overlaps.argmax()])
-    quiet = _Quiet.around(trace, track, end)
-    # The thread can wake, and take the core, before gloo's own thread has noted the end.
-    woke = lookup(long_ends, np.searchsorted(long_ends, end) - 1)
-    before = _Quiet.around(trace, track, woke)
-    overlap = woke - np.maximum(before.start, start)
-    early = before.may_wait & (overlap >= _QUIET_NS) & (2 * (end - woke) < overlap)
-    early &= (end - woke < STALL_NS) | ~any_between(np.sort(end), before.start, woke + 1)
-    end = np.where(early, woke, end)
-    quiet = _Quiet(*(np.where(early, *pair) for pair in zip(before, quiet, strict=True)))
-    lasting = (quiet.end - quiet.start >= _QUIET_NS) | (quiet.start <= returned)
-    return quiet.may_wait & lasting & (end > quiet.start), quiet.start, end, quiet.row
 
 
 def add_batches(sketch: Sketch) -> None:
@@ -203,9 +59,9 @@ def add_helpers(sketch: Sketch) -> None:
     is_autograd = np.isin(track, loop)
 
     # The loop waited for a call that is the last of its thread in one quiet stretch.
-    quiet = _Quiet.around(trace, main, end)
+    quiet = Quiet.around(trace, main, end)
     closes = np.roll(opens, -1) | (np.roll(start, -1) >= quiet.end)
-    awaited = (quiet.end - quiet.start >= _QUIET_NS) & (quiet.start < end) & quiet.may_wait
+    awaited = (quiet.end - quiet.start >= QUIET_NS) & (quiet.start < end) & quiet.may_wait
     stretch = quiet.number
     last = np.zeros(stretch.max() + 1, np.int64)
     np.maximum.at(last, stretch[closes], end[closes])
@@ -259,9 +115,9 @@ def _add_handbacks(sketch: Sketch, main: int, calls: Rows, began: Integers) -> N
     edges = stretches(sketch.trace, main).start
     crossing = any_between(edges, start + 1, end)
     calls, began, start, end = calls[crossing], began[crossing], start[crossing], end[crossing]
-    quiet = _Quiet.around(sketch.trace, main, start + 1)
+    quiet = Quiet.around(sketch.trace, main, start + 1)
     since = np.maximum(began, quiet.start)
-    woken = quiet.may_wait & (quiet.end < end) & (quiet.end - since >= _QUIET_NS)
+    woken = quiet.may_wait & (quiet.end < end) & (quiet.end - since >= QUIET_NS)
     time = quiet.end[woken]
     resumed = sketch.wait(
         np.full(len(time), main), since[woken], time, Role.TAKE_OVER, quiet.row[woken]
