@@ -74,7 +74,7 @@ def test_winners_are_combined_and_their_shares_add_up(tune):
     assert totals["ratio_low"] < 0.125 < totals["ratio_high"]
     assert rows["compile"]["share_percent"] == pytest.approx(200 / 3, abs=2)
     assert rows["compile"]["on_top_of"] == ["channels_last"]
-    assert rows["threads=3"]["detail"] == "It is slower"
+    assert rows["threads=3"]["detail"] == "It showed no gain in 1 run"
     # Two seconds of compiling, repaid at 3.75 ms a step.
     assert totals["break_even_steps"] == pytest.approx(533, rel=0.05)
     tuned = tuple(totals["changes"])
@@ -85,6 +85,13 @@ def test_winners_are_combined_and_their_shares_add_up(tune):
 def test_noise_alone_is_almost_never_proposed(tune, noise):
     proposals = [tune(Simulated(noise=noise, seed=seed))[0]["changes"] for seed in range(40)]
     assert sum(map(bool, proposals)) <= 1
+
+
+def test_a_change_that_does_nothing_is_not_called_slower_for_an_unlucky_run(tune):
+    searches = [tune(Simulated(noise=0.05, seed=seed))[1] for seed in range(5)]
+    unlucky = [row for rows in searches for row in rows.values() if (row["ratio_low"] or 0) > 1]
+    assert unlucky
+    assert all(row["detail"].startswith("It showed no gain in") for row in unlucky)
 
 
 def test_a_gain_that_fresh_runs_do_not_show_is_withdrawn(tune):

@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from opscope.derived.stats import CONFIDENCE, EQUIVALENT, FASTER, SLOWER, Judgement
+from opscope.derived.stats import CONFIDENCE, EQUIVALENT, FASTER, Judgement
 from opscope.model.errors import OpscopeError
 from opscope.model.formatting import counted, format_ns
 from opscope.tuning.changes import CHANGES, excludes, row_of, spell
@@ -235,7 +235,7 @@ class Search:
         attempt.is_put_off = False
         try:
             if not self._wins(attempt, changes, turn_ends):
-                self._settle(attempt, NO_GAIN, _why_no_gain(attempt))
+                self._settle(attempt, NO_GAIN, _why_no_gain(attempt, len(self.timings[changes])))
                 return
             self._say(f"{attempt.change} is faster; checking its numbers")
             attempt.numbers, together = self._check(changes)
@@ -346,7 +346,8 @@ def _leaves_doubt(speed: Judgement) -> bool:
     return speed.low is None or speed.low < _LARGE_GAIN
 
 
-def _why_no_gain(attempt: Attempt) -> str:
+def _why_no_gain(attempt: Attempt, runs: int) -> str:
+    """A loser gets too few runs to show how runs vary, so this says only what was seen."""
     assert attempt.speed is not None
     if attempt.is_put_off:
         return "There was no time to tell it from noise"
@@ -354,6 +355,5 @@ def _why_no_gain(attempt: Attempt) -> str:
         return "The gain could be noise"
     if _leaves_doubt(attempt.speed):
         return "The runs were too noisy to tell"
-    if attempt.speed.verdict == SLOWER:
-        return "It is slower"
-    return f"It saves under {EQUIVALENT:.0%}" if attempt.speed.ratio < 1 else "It is no faster"
+    seen = f"saved under {EQUIVALENT:.0%}" if attempt.speed.ratio < 1 else "showed no gain"
+    return f"It {seen} in {counted(runs, 'run')}"
