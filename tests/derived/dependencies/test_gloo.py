@@ -4,7 +4,7 @@ import pytest
 
 import opscope
 from tests.derived.dependencies.support import near, path, predicted
-from tests.support.traces import PID, TraceBuilder
+from tests.support.traces import PID, TraceBuilder, codes
 
 
 def overlapped(transfer):
@@ -64,10 +64,55 @@ def test_labelled_python_beside_a_transfer_is_work(tmp_path, name, end):
     assert without_transfers(builder, tmp_path) == near(130_000)
 
 
+def ends_inside(name, until):
+    """An all-reduce ends at 20 ms, inside a range that the loop entered after calling it."""
+    builder = called(until + 100).label("gloo:all_reduce", 20, 19_980, tid=2)
+    return builder.label(name, 30, until - 30).op("aten::add_", until, 100)
+
+
+def verdict(builder, folder):
+    """Whether the all-reduce was waited for, and whether that is called a guess."""
+    trace = builder.load(folder)
+    return "gloo:all_reduce" in path(trace), "unclear_waits" in codes(opscope.critical_path(trace))
+
+
 @pytest.mark.parametrize(
-    ("label", "woke"), [("reduce", 20_500), ("FSDP::all_gather_copy_out", 28_000), ("wait", 28_000)]
+    ("name", "until", "expected"),
+    [
+        ("reduce", 20_500, (True, False)),
+        ("FSDP::all_gather_copy_out", 40_000, (True, False)),
+        ("wait", 40_000, (True, False)),
+        ("log_metrics", 23_500, (True, True)),
+        ("async_prefetch", 40_000, (False, True)),
+        ("enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__", 23_500, (False, False)),
+    ],
 )
-def test_a_label_holds_the_wait_if_it_ends_with_it_or_says_so(tmp_path, label, woke):
-    builder = called(woke + 100).label("gloo:all_reduce", 20, 19_980, tid=2)
-    builder.label(label, 30, woke - 30).op("aten::add_", woke, 100)
-    assert path(builder.load(tmp_path))["gloo:all_reduce"] == 19_980
+def test_a_label_in_which_a_collective_ends_is_judged_or_called_unclear(
+    tmp_path, name, until, expected
+):
+    assert verdict(ends_inside(name, until), tmp_path) == expected
+
+
+@pytest.mark.parametrize("until", [23_500, 40_000])
+@pytest.mark.parametrize("waits_inside", [True, False])
+def test_stacks_settle_whether_a_label_waited(tmp_path, until, waits_inside):
+    bounds = (40, 19_970) if waits_inside else (until - 20, 10)
+    builder = ends_inside("log", until).frame("<built-in method wait of Work at 0x1>", *bounds)
+    assert verdict(builder, tmp_path) == (waits_inside, False)
+
+
+def test_stacks_with_no_wait_at_all_show_work(tmp_path):
+    builder = ends_inside("log", 23_500).frame("train.py(3): log", 40, 23_000)
+    assert verdict(builder, tmp_path) == (False, False)
+
+
+def test_a_receive_that_ends_inside_a_label_was_waited_for_there(tmp_path):
+    builder = called(60_000).label("gloo:recv", 20, 19_980).label("log", 30, 59_970)
+    assert without_transfers(builder, tmp_path) == pytest.approx(40_000, abs=40)
+
+
+@pytest.mark.parametrize("category", ["cpu_op", "user_annotation"])
+def test_work_just_before_a_hidden_collectives_end_is_no_wait(tmp_path, category):
+    builder = called(120_000).label("gloo:all_reduce", 20, 89_980, tid=2)
+    builder.span(category, "my::kernel", 30, 79_970).op("aten::mm", 80_000, 40_000)
+    assert verdict(builder, tmp_path) == (False, False)

@@ -9,22 +9,28 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from opscope.derived.collectives import steps_or_whole
 from opscope.derived.communication import MESSAGE
 from opscope.derived.dependencies.sketch import Certainty, Role, Sketch, Work
 from opscope.derived.dependencies.stretches import QUIET_NS, Quiet, stretches
 from opscope.derived.host_activity import STALL_NS
-from opscope.derived.phases import loop_tracks
+from opscope.derived.phases import Phase, host_phases, loop_tracks
 from opscope.model.arrays import Integers, Mask, Rows, any_between, group_by, lookup
+from opscope.model.formatting import clipped, format_ns
 from opscope.model.intervals import IntervalSet
 from opscope.model.kinds import Kind
+from opscope.model.report import Notice
 from opscope.model.steps import step_bounds
 from opscope.model.torch_names import COLLECTIVE_OPERATOR
 from opscope.model.trace import Trace
 
 # A woken thread can take the core before gloo's own has noted the end. That delay reaches 12 ms
 # on a busy machine.
-_LATEST_NOTED_NS = 50_000_000
-_NAMES_A_WAIT = re.compile("wait|sync|barrier|fsdp", re.IGNORECASE)
+_LATEST_NOTED_NS = 15_000_000
+_NAMES_A_WAIT = re.compile("wait|(?<!a)sync|barrier|fsdp", re.IGNORECASE)
+_WAIT_FRAME = "<built-in method wait"
+# A guess about less of the steps than this changes no conclusion.
+_NOTABLE_SHARE = 0.02
 
 
 class _Ranges(NamedTuple):
@@ -32,6 +38,7 @@ class _Ranges(NamedTuple):
     end: Integers
     #: When the call that began each had returned.
     returned: Integers
+    is_message: Mask
 
 
 def add_host_collectives(sketch: Sketch) -> None:
@@ -53,12 +60,9 @@ def add_host_collectives(sketch: Sketch) -> None:
     since, waiter = start.copy(), np.full(len(rows), -1)
     for own in group_by(np.arange(len(rows)), thread):
         returned = np.where(call[own] >= 0, host.bounds(call[own])[1], start[own])
+        ranges = _Ranges(start[own], end[own], returned, is_message[own])
         waited[own], since[own], end[own], waiter[own] = _waits_for(
-            trace,
-            int(thread[own[0]]),
-            _Ranges(start[own], end[own], returned),
-            unfinished[own],
-            is_message[own],
+            sketch, int(thread[own[0]]), ranges, unfinished[own]
         )
     order = np.argsort(lane, kind="stable")
     work = sketch.work(lane[order], start[order], end[order], call[order], rows[order])
@@ -103,10 +107,10 @@ def _issuing_calls(trace: Trace, rows: Rows, is_message: Mask) -> Rows:
 
 
 def _waits_for(
-    trace: Trace, track: int, ranges: _Ranges, unfinished: Mask, is_message: Mask
+    sketch: Sketch, track: int, ranges: _Ranges, unfinished: Mask
 ) -> tuple[Mask, Integers, Integers, Rows]:
     """For each collective: whether the thread waited for it, since when, until when and where."""
-    start, end, _ = ranges
+    trace, (start, end, _, is_message) = sketch.trace, ranges
     own = stretches(trace, track).start
     long = Quiet.around(trace, track, own[1:][np.diff(own) >= QUIET_NS])
     pauses = IntervalSet(long.start[long.may_wait], long.end[long.may_wait])
@@ -115,34 +119,81 @@ def _waits_for(
         overlaps = np.minimum(pauses.end, end[row]) - np.maximum(pauses.start, start[row])
         if overlaps.max(initial=0) > 0:
             end[row] = min(end[row], pauses.end[overlaps.argmax()])
-    misfit = _misfit(trace, Quiet.around(trace, track, end), ranges)
+    calls = _recorded_waits(trace, track)
+    misfit = _misfit(trace, Quiet.around(trace, track, end), ranges, calls)
 
     # A message's range is closed by the waiting thread itself, so its end is never late.
     earliest = np.where(is_message, end, np.maximum(start, end - _LATEST_NOTED_NS))
     which, _, woke = pauses.pieces(earliest, end)
     before = Quiet.around(trace, track, woke)
     overlap, late = woke - np.maximum(before.start, start[which]), end[which] - woke
-    rivals = _misfit(trace, before, _Ranges._make(column[which] for column in ranges))
+    rivals = _misfit(trace, before, _Ranges._make(column[which] for column in ranges), calls)
     better = (rivals < misfit[which]) & (overlap >= QUIET_NS) & (2 * late < overlap)
     # A stretch in which another collective ended was the wait for that one.
     better &= (late < STALL_NS) | ~any_between(np.sort(end), before.start, woke + 1)
     best_last = np.flatnonzero(better)[np.argsort(-rivals[better])]
     end[which[best_last]], misfit[which[best_last]] = woke[best_last], rivals[best_last]
     quiet = Quiet.around(trace, track, end)
-    return np.isfinite(misfit), quiet.start, end, quiet.row
+    waited = np.isfinite(misfit)
+    if calls is None:
+        sketch.warnings += _guesses(trace, quiet, ranges, waited)
+    return waited, quiet.start, end, quiet.row
 
 
-def _misfit(trace: Trace, quiet: Quiet, ranges: _Ranges) -> NDArray[np.float64]:
+def _recorded_waits(trace: Trace, track: int) -> IntervalSet | None:
+    """The thread's calls of ``wait()``; None if its stacks were not recorded."""
+    frames = trace.frames
+    own = frames.track == track
+    waits = own & trace.names_starting(_WAIT_FRAME)[frames.name]
+    return IntervalSet.of_rows(frames, waits) if own.any() else None
+
+
+def _misfit(
+    trace: Trace, quiet: Quiet, ranges: _Ranges, calls: IntervalSet | None
+) -> NDArray[np.float64]:
     """How easily each stretch could end this near its collective by chance; infinite if no wait."""
-    host, (start, end, returned) = trace.host, ranges
-    overlap = np.minimum(quiet.end, end) - np.maximum(quiet.start, start)
-    apart = np.abs(quiet.end - end)
-    possible = quiet.may_wait & (end > quiet.start)
-    possible &= (quiet.end - quiet.start >= QUIET_NS) | (quiet.start <= returned)
-    # A label or a function that the script entered meanwhile is its own work, unless both end
-    # together.
-    works = lookup(host.start, quiet.row) >= returned
-    works &= np.isin(host.kind[quiet.row], (Kind.LABEL, Kind.FRAME, Kind.MODULE, Kind.LINE))
-    works &= ~trace.names_where(_NAMES_A_WAIT.search)[host.name[quiet.row]]
-    possible &= ~works | (apart <= np.maximum(STALL_NS, overlap // 10))
+    since, until = np.maximum(quiet.start, ranges.start), np.minimum(quiet.end, ranges.end)
+    overlap, apart = until - since, np.abs(quiet.end - ranges.end)
+    possible = quiet.may_wait & (ranges.end > quiet.start)
+    possible &= (quiet.end - quiet.start >= QUIET_NS) | (quiet.start <= ranges.returned)
+    if calls is not None:
+        holds_wait = calls.within(since, until) >= QUIET_NS
+    else:
+        # What follows a wait under the same label is usually much shorter than the wait.
+        holds_wait = (quiet.end > ranges.end) & (2 * apart < overlap) & ~_is_loading(trace, quiet)
+    possible &= holds_wait | ~_may_be_work(trace, quiet, ranges)
     return np.where(possible, (apart + QUIET_NS) / np.maximum(overlap, 1), np.inf)
+
+
+def _may_be_work(trace: Trace, quiet: Quiet, ranges: _Ranges) -> Mask:
+    """Stretches of a label or operator that began after the call, and ended apart from it."""
+    host = trace.host
+    entered: Mask = lookup(host.start, quiet.row) >= ranges.returned
+    entered &= (host.kind[quiet.row] != Kind.STEP) & ~ranges.is_message
+    entered &= ~trace.names_where(_NAMES_A_WAIT.search)[host.name[quiet.row]]
+    entered &= np.abs(quiet.end - ranges.end) > STALL_NS
+    return entered
+
+
+def _is_loading(trace: Trace, quiet: Quiet) -> Mask:
+    return lookup(host_phases(trace) == Phase.DATA.value, quiet.row, False)
+
+
+def _guesses(trace: Trace, quiet: Quiet, ranges: _Ranges, waited: Mask) -> list[Notice]:
+    """Python beside a collective leaves the same trace as a wait with Python after it."""
+    name = trace.host.name[quiet.row]
+    unclear = quiet.may_wait & _may_be_work(trace, quiet, ranges) & ~_is_loading(trace, quiet)
+    unclear &= ~trace.names_starting(COLLECTIVE_OPERATOR)[name]
+    since = np.maximum(quiet.start, ranges.start)
+    time = IntervalSet.of(since[unclear], ranges.end[unclear]).length
+    if time <= _NOTABLE_SHARE * sum(step.end - step.start for step in steps_or_whole(trace)):
+        return []
+    longest = int(np.argmax((ranges.end - since) * unclear))
+    message = (
+        f"For {format_ns(time)}, rank {trace.rank or 0} was either working or waiting for gloo, "
+        f"and the trace cannot tell which. The longest such time, in "
+        f"{clipped(trace.names[name[longest]])}, counts as "
+        f"{'waiting' if waited[longest] else 'work'}. If that is wrong, so are the path and its "
+        "predictions. To settle it, record with stacks."
+    )
+    return [Notice("unclear_waits", message)]
