@@ -97,6 +97,11 @@ def steps_or_whole(trace: Trace) -> list[Step]:
     return [Step(0, first, last + 1)]
 
 
+def unfinished_details(trace: Trace) -> Mask:
+    """Which details are of a collective that outlasted the recording. Index it by ``details``."""
+    return np.array([bool(details.unfinished) for details in trace.details])
+
+
 def find_collectives(trace: Trace, steps: list[Step]) -> Collectives:
     """Those that a device carried out, and those that the host did."""
     host, device = trace.host, trace.device
@@ -121,7 +126,7 @@ def find_collectives(trace: Trace, steps: list[Step]) -> Collectives:
     channels = list(dict.fromkeys(channel for channel, _ in described))
     step = step_at(steps, issued)
     start, end = both("start"), both("start") + both("duration")
-    cut_off = np.array([bool(details.unfinished) for details in trace.details])[both("details")]
+    cut_off = unfinished_details(trace)[both("details")]
     if steps:
         end = np.where(cut_off, np.clip(steps[-1].end, start, end), end)
     posted = start.copy()

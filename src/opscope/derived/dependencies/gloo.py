@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from opscope.derived.collectives import steps_or_whole
+from opscope.derived.cache import per_trace
+from opscope.derived.collectives import steps_or_whole, unfinished_details
 from opscope.derived.communication import MESSAGE
 from opscope.derived.dependencies.sketch import Certainty, Role, Sketch, Work
 from opscope.derived.dependencies.stretches import QUIET_NS, Quiet, stretches
@@ -55,7 +56,7 @@ def add_host_collectives(sketch: Sketch) -> None:
     # gloo's threads take one collective at a time. Sends and receives run side by side.
     lane = sketch.new_lanes(len(trace.tracks))[host.track[rows]]
     lane[is_message] = sketch.new_lanes(int(is_message.sum()))
-    unfinished = np.array([bool(known.unfinished) for known in trace.details])[host.details[rows]]
+    unfinished = unfinished_details(trace)[host.details[rows]]
     waited = np.zeros(len(rows), bool)
     since, waiter = start.copy(), np.full(len(rows), -1)
     for own in group_by(np.arange(len(rows)), thread):
@@ -109,7 +110,10 @@ def _issuing_calls(trace: Trace, rows: Rows, is_message: Mask) -> Rows:
 def _waits_for(
     sketch: Sketch, track: int, ranges: _Ranges, unfinished: Mask
 ) -> tuple[Mask, Integers, Integers, Rows]:
-    """For each collective: whether the thread waited for it, since when, until when and where."""
+    """For each collective: whether the thread waited for it, since when, until when and where.
+
+    An end that gloo noted late, or never, is corrected in ``ranges`` itself.
+    """
     trace, (start, end, _, is_message) = sketch.trace, ranges
     own = stretches(trace, track).start
     long = Quiet.around(trace, track, own[1:][np.diff(own) >= QUIET_NS])
@@ -170,13 +174,19 @@ def _may_be_work(trace: Trace, quiet: Quiet, ranges: _Ranges) -> Mask:
     host = trace.host
     entered: Mask = lookup(host.start, quiet.row) >= ranges.returned
     entered &= (host.kind[quiet.row] != Kind.STEP) & ~ranges.is_message
-    entered &= ~trace.names_where(_NAMES_A_WAIT.search)[host.name[quiet.row]]
+    entered &= ~_names_of_waits(trace)[host.name[quiet.row]]
     entered &= np.abs(quiet.end - ranges.end) > STALL_NS
     return entered
 
 
+@per_trace
+def _names_of_waits(trace: Trace) -> Mask:
+    return trace.names_where(_NAMES_A_WAIT.search)
+
+
 def _is_loading(trace: Trace, quiet: Quiet) -> Mask:
-    return lookup(host_phases(trace) == Phase.DATA.value, quiet.row, False)
+    loading: Mask = host_phases(trace)[quiet.row] == Phase.DATA.value
+    return loading & (quiet.row >= 0)
 
 
 def _guesses(trace: Trace, quiet: Quiet, ranges: _Ranges, waited: Mask) -> list[Notice]:
