@@ -56,6 +56,27 @@ def test_dropout_and_augmentation_are_no_difference_but_a_lower_precision_is(tmp
     assert against_plain("bfloat16").verdict == "different"
 
 
+def test_the_survey_has_autocasts_first_type_and_no_block_that_checkpointing_repeats(tmp_path):
+    code = """
+        import torch
+        from torch.utils.checkpoint import checkpoint
+        model, x = torch.nn.Linear(8, 1), torch.rand(8)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(9):
+            with torch.autocast("cpu", torch.float16):
+                loss = checkpoint(model, x, use_reentrant=False).sum()
+            loss.backward()
+            with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+                model(x)
+            optimizer.step()
+    """
+    path = write_script(tmp_path, code)
+    profile = script_of(sys.executable, path).profile(SECONDS)[0]
+    blocks = [n for n, line in enumerate(path.read_text().splitlines(), 1) if "autocast" in line]
+    assert [edit.line for edit in CHANGES["no_autocast"].edits(profile, "")] == blocks
+    assert profile.survey.autocast == "float16"
+
+
 def test_without_autocast_a_script_computes_what_its_edit_would(tmp_path):
     code = """
         import torch

@@ -107,7 +107,7 @@ class Survey(msgspec.Struct, kw_only=True):
     loaders: list[Loader] = []
     #: ``transformers`` or ``lightning``, if its trainer runs the loop.
     framework: str | None = None
-    #: The type that autocast gives, if it is on, and each line that entered it.
+    #: The type that autocast first gave, if it is on, and each line that entered it.
     autocast: str | None = None
     autocast_entered: list[tuple[str, int] | None] = []
     compiles: bool = False

@@ -128,9 +128,11 @@ class Surveyor:
 
     def _enter_autocast(self, original: Function, block: Any) -> Any:
         result = original(block)
-        if not torch.compiler.is_compiling() and torch.is_autocast_enabled(block.device):
+        # Checkpointing enters a block again in backward, which needs no edit of its own.
+        is_scripts = not torch.compiler.is_compiling() and not internals.in_backward()
+        if is_scripts and torch.is_autocast_enabled(block.device):
             dtype = torch.get_autocast_dtype(block.device)
-            self.survey.autocast = str(dtype).removeprefix("torch.")
+            self.survey.autocast = self.survey.autocast or str(dtype).removeprefix("torch.")
             if (place := next(iter(_user_stack()), None)) not in self.survey.autocast_entered:
                 self.survey.autocast_entered.append(place)
         return result
