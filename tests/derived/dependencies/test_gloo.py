@@ -106,6 +106,13 @@ def test_stacks_with_no_wait_at_all_show_work(tmp_path):
     assert verdict(builder, tmp_path) == (False, False)
 
 
+def test_stacks_do_not_show_that_a_thread_which_polls_was_working(tmp_path):
+    builder = ends_inside("finish", 23_500)
+    for at in range(40, 23_500, 5000):
+        builder.frame("<built-in method is_completed of Work at 0x1>", at, 5)
+    assert verdict(builder, tmp_path) == (True, True)
+
+
 def test_a_receive_that_ends_inside_a_label_was_waited_for_there(tmp_path):
     builder = called(60_000).label("gloo:recv", 20, 19_980).label("log", 30, 59_970)
     assert without_transfers(builder, tmp_path) == pytest.approx(40_000, abs=40)
@@ -113,6 +120,8 @@ def test_a_receive_that_ends_inside_a_label_was_waited_for_there(tmp_path):
 
 @pytest.mark.parametrize("category", ["cpu_op", "user_annotation"])
 def test_work_just_before_a_hidden_collectives_end_is_no_wait(tmp_path, category):
+    """A wait whose end gloo noted late leaves the same trace, so only stacks remove the warning."""
     builder = called(120_000).label("gloo:all_reduce", 20, 89_980, tid=2)
     builder.span(category, "my::kernel", 30, 79_970).op("aten::mm", 80_000, 40_000)
-    assert verdict(builder, tmp_path) == (False, False)
+    assert verdict(builder, tmp_path) == (False, True)
+    assert verdict(builder.frame("train.py(3): step", 0, 120_000), tmp_path) == (False, False)

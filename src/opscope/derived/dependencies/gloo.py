@@ -29,7 +29,7 @@ from opscope.model.trace import Trace
 # on a busy machine.
 _LATEST_NOTED_NS = 15_000_000
 _NAMES_A_WAIT = re.compile("wait|(?<!a)sync|barrier|fsdp", re.IGNORECASE)
-_WAIT_FRAME = "<built-in method wait"
+_WAIT_FRAME, _POLL_FRAME = "<built-in method wait", "<built-in method is_completed"
 # A guess about less of the steps than this changes no conclusion.
 _NOTABLE_SHARE = 0.02
 
@@ -132,24 +132,29 @@ def _waits_for(
     before = Quiet.around(trace, track, woke)
     overlap, late = woke - np.maximum(before.start, start[which]), end[which] - woke
     rivals = _misfit(trace, before, _Ranges._make(column[which] for column in ranges), calls)
-    better = (rivals < misfit[which]) & (overlap >= QUIET_NS) & (2 * late < overlap)
+    near = (overlap >= QUIET_NS) & (2 * late < overlap)
     # A stretch in which another collective ended was the wait for that one.
-    better &= (late < STALL_NS) | ~any_between(np.sort(end), before.start, woke + 1)
+    near &= (late < STALL_NS) | ~any_between(np.sort(end), before.start, woke + 1)
+    better = near & (rivals < misfit[which])
     best_last = np.flatnonzero(better)[np.argsort(-rivals[better])]
     end[which[best_last]], misfit[which[best_last]] = woke[best_last], rivals[best_last]
     quiet = Quiet.around(trace, track, end)
     waited = np.isfinite(misfit)
     if calls is None:
-        sketch.warnings += _guesses(trace, quiet, ranges, waited)
+        # An earlier stretch that was taken for work is in doubt too, if no other was the wait.
+        doubted, passed_over = end.copy(), near & ~waited[which]
+        doubted[which[passed_over]] = woke[passed_over]
+        sketch.warnings += _guesses(trace, Quiet.around(trace, track, doubted), ranges, waited)
     return waited, quiet.start, end, quiet.row
 
 
 def _recorded_waits(trace: Trace, track: int) -> IntervalSet | None:
-    """The thread's calls of ``wait()``; None if its stacks were not recorded."""
+    """The thread's calls of ``wait()``; None if it has no stacks, or can wait by polling."""
     frames = trace.frames
     own = frames.track == track
-    waits = own & trace.names_starting(_WAIT_FRAME)[frames.name]
-    return IntervalSet.of_rows(frames, waits) if own.any() else None
+    if not own.any() or (own & trace.names_starting(_POLL_FRAME)[frames.name]).any():
+        return None
+    return IntervalSet.of_rows(frames, own & trace.names_starting(_WAIT_FRAME)[frames.name])
 
 
 def _misfit(
@@ -194,16 +199,16 @@ def _guesses(trace: Trace, quiet: Quiet, ranges: _Ranges, waited: Mask) -> list[
     name = trace.host.name[quiet.row]
     unclear = quiet.may_wait & _may_be_work(trace, quiet, ranges) & ~_is_loading(trace, quiet)
     unclear &= ~trace.names_starting(COLLECTIVE_OPERATOR)[name]
-    since = np.maximum(quiet.start, ranges.start)
-    time = IntervalSet.of(since[unclear], ranges.end[unclear]).length
+    since, until = np.maximum(quiet.start, ranges.start), np.minimum(quiet.end, ranges.end)
+    time = IntervalSet.of(since[unclear], until[unclear]).length
     if time <= _NOTABLE_SHARE * sum(step.end - step.start for step in steps_or_whole(trace)):
         return []
-    longest = int(np.argmax((ranges.end - since) * unclear))
+    longest = int(np.argmax((until - since) * unclear))
     message = (
         f"For {format_ns(time)}, rank {trace.rank or 0} was either working or waiting for gloo, "
         f"and the trace cannot tell which. The longest such time, in "
         f"{clipped(trace.names[name[longest]])}, counts as "
         f"{'waiting' if waited[longest] else 'work'}. If that is wrong, so are the path and its "
-        "predictions. To settle it, record with stacks."
+        "predictions. To settle it, record with stacks, and call wait() in place of any polling."
     )
     return [Notice("unclear_waits", message)]
